@@ -1,0 +1,30 @@
+"""A twelve-gate verifier and repair loop for GPU kernels written by language models."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kgen_guard.errors import UsageError
+    from kgen_guard.loop import LoopResult, repair_loop
+    from kgen_guard.records import Report
+    from kgen_guard.verifier import verify
+
+__version__ = "0.1.0"
+__all__ = ["LoopResult", "Report", "UsageError", "repair_loop", "verify"]
+
+_HOMES = {
+    "LoopResult": "loop",
+    "Report": "records",
+    "UsageError": "errors",
+    "repair_loop": "loop",
+    "verify": "verifier",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Load on first use, so that importing the package loads neither torch nor a provider SDK."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
