@@ -1,0 +1,1 @@
+"""Measurements built on the verifier and the gold kernels."""

@@ -1,0 +1,1 @@
+"""Kernels that the bundled scripted model replies with."""

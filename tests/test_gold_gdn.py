@@ -1,0 +1,187 @@
+"""The gold GDN backward, and the scripted model's correct one, against the float64 oracle."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from kgen_guard.ops import gdn_math
+from kgen_guard.reference_kernels import gdn
+from kgen_guard.reference_kernels.scripted import gdn_chunked
+
+Inputs = dict[str, Any]
+Kernel = Callable[..., tuple[Tensor | None, ...]]
+
+TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 5e-4, torch.float32: 5e-6}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=["bf16", "fp16", "fp32"])
+each_kernel = pytest.mark.parametrize(
+    "kernel", [gdn.gdn_backward, gdn_chunked.gdn_backward], ids=["gold", "scripted"]
+)
+
+
+def draw(sizes: tuple[int, ...], dtype: torch.dtype = torch.float32, device: str = "cuda") -> Inputs:
+    *tokens, key_size, value_size = sizes
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device)
+
+    return {
+        "q": torch.nn.functional.normalize(normal(*tokens, key_size), dim=-1).to(dtype),
+        "k": torch.nn.functional.normalize(normal(*tokens, key_size), dim=-1).to(dtype),
+        "v": normal(*tokens, value_size).to(dtype),
+        "g": -0.05 * normal(*tokens).abs(),
+        "beta": normal(*tokens).sigmoid().to(dtype),
+        "do": normal(*tokens, value_size).to(dtype),
+        "initial_state": normal(tokens[0], tokens[2], key_size, value_size),
+        "dht": normal(tokens[0], tokens[2], key_size, value_size),
+    }
+
+
+def oracle(x: Inputs) -> tuple[Tensor | None, ...]:
+    exact: Inputs = {name: t.double() if isinstance(t, Tensor) else t for name, t in x.items()}
+    return gdn_math.backward(**exact)
+
+
+def assert_accurate(kernel: Kernel, x: Inputs) -> None:
+    names = ("q", "k", "v", "g", "beta", "initial_state")
+    for name, got, want in zip(names, kernel(**x), oracle(x), strict=True):
+        if want is None:
+            assert got is None
+            continue
+        assert got is not None
+        assert (got.shape, got.dtype) == (x[name].shape, x[name].dtype)
+        error = (got - want).norm()
+        assert error <= TOLERANCE[x["q"].dtype] * want.norm(), f"d{name}: {error / want.norm():.2e}"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.zeros(3, 2, 4)}, "q must have four non-empty axes"),
+        ({"q": torch.zeros(1, 0, 2, 4)}, "q must have four non-empty axes"),
+        ({"q": torch.zeros(1, 3, 2, 4).double()}, "q must be float32, float16 or bfloat16"),
+        ({"q": torch.zeros(1, 3, 2, 129)}, "at most 128"),
+        ({"v": torch.zeros(1, 3, 2, 129)}, "at most 128"),
+        ({"k": torch.zeros(1, 3, 2, 5)}, r"k must have shape \[1, 3, 2, 4\]"),
+        ({"do": torch.zeros(1, 3, 2, 6).half()}, "do must be torch.float32"),
+        ({"g": torch.zeros(1, 3, 2).half()}, "g must be torch.float32"),
+        ({"beta": torch.zeros(1, 2, 3)}, "beta must have shape"),
+        ({"initial_state": torch.zeros(1, 2, 6, 4)}, "initial_state must have shape"),
+        ({"dht": torch.zeros(1, 2, 4, 6, device="meta")}, "dht must be on cpu"),
+    ],
+)
+def test_bad_arguments_are_named(change: Inputs, message: str) -> None:
+    with pytest.raises(ValueError, match=message):
+        gdn.gdn_backward(**draw((1, 3, 2, 4, 6), device="cpu") | change)
+
+
+@pytest.mark.gpu
+@each_kernel
+@each_dtype
+@pytest.mark.parametrize("key_size", [1, 16, 32, 60, 64, 100, 128])
+def test_head_sizes(kernel: Kernel, dtype: torch.dtype, key_size: int) -> None:
+    for value_size in (1, 16, 32, 60, 64, 100, 128):
+        assert_accurate(kernel, draw((4, 81, 8, key_size, value_size), dtype))
+
+
+@pytest.mark.gpu
+@each_kernel
+@each_dtype
+def test_lengths_and_optional_states(kernel: Kernel, dtype: torch.dtype) -> None:
+    absent = ([], ["initial_state"], ["dht"], ["initial_state", "dht"])
+    for length, names in itertools.product((1, 17, 63, 64, 65, 300), absent):
+        assert_accurate(kernel, draw((4, length, 7, 64, 128), dtype) | dict.fromkeys(names) | {"scale": 0.3})
+
+
+def scaled(x: Inputs, factor: float) -> Inputs:
+    return {name: x[name] * factor for name in ("v", "do", "initial_state", "dht")}
+
+
+EXTREMES: dict[str, Callable[[Inputs], Inputs]] = {
+    "no decay": lambda x: {"g": x["g"] * 0},
+    "strong decay": lambda x: {"g": x["g"] * 0 - 20},
+    "mixed decay": lambda x: {"g": (-5000 * x["g"] ** 2).clamp(min=-30)},
+    "resets": lambda x: {"g": x["g"].masked_fill(x["g"] < -0.1, -torch.inf)},
+    "beta 0": lambda x: {"beta": x["beta"] * 0},
+    "beta 1": lambda x: {"beta": x["beta"] * 0 + 1},
+    "zero keys": lambda x: {"k": x["k"] * 0},
+    "one key": lambda x: {"k": x["k"][:, :1].expand_as(x["k"])},
+    "one key, overwritten": lambda x: {
+        "k": x["k"][:, :1].expand_as(x["k"]),
+        "g": x["g"] * 0,
+        "beta": x["beta"] * 0 + 1,
+    },
+}
+
+
+@pytest.mark.gpu
+@each_kernel
+@each_dtype
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str) -> None:
+    x = draw((4, 200, 8, 128, 128), dtype)
+    assert_accurate(kernel, x | EXTREMES[extreme](x))
+
+
+@pytest.mark.gpu
+@each_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("factor", [1e-4, 1e4])
+def test_extreme_magnitudes(kernel: Kernel, dtype: torch.dtype, factor: float) -> None:
+    x = draw((4, 200, 8, 128, 128), dtype)
+    assert_accurate(kernel, x | scaled(x, factor))
+
+
+@pytest.mark.gpu
+@each_kernel
+@each_dtype
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_non_finite_values_show_and_stay_in_their_head(
+    kernel: Kernel, dtype: torch.dtype, poison: float
+) -> None:
+    clean = draw((2, 100, 2, 64, 64), dtype)
+    before = oracle(clean)
+    for name, tensor in clean.items():
+        index = (1, 0, 3, 5) if name in ("initial_state", "dht") else (1, 70, 0, 3)[: tensor.ndim]
+        moved, planted = tensor.clone(), tensor.clone()
+        moved[index] -= 0.5
+        planted[index] = poison
+        results = (kernel(**clean | {name: planted}), oracle(clean | {name: moved}), before)
+        for position, (got, after, want) in enumerate(zip(*results, strict=True)):
+            assert got is not None and after is not None and want is not None
+            assert not got[(after - want).abs() > 1e-9].isfinite().any(), (name, position)
+            assert got[0].isfinite().all()
+            assert got[1].select(0 if position == 5 else 1, 1).isfinite().all()
+
+
+@pytest.mark.gpu
+@each_kernel
+@each_dtype
+def test_bits_repeat_in_any_layout_and_inputs_survive(kernel: Kernel, dtype: torch.dtype) -> None:
+    x = draw((4, 500, 40, 128, 128), dtype)
+    kept = {name: t.clone() for name, t in x.items()}
+    first = kernel(**x)
+    transposed = {name: t.mT.contiguous().mT for name, t in x.items()}
+    misaligned = {name: t.new_empty(t.numel() + 1)[1:].view_as(t).copy_(t) for name, t in x.items()}
+    for layout in (x, x, x, transposed):
+        torch.testing.assert_close(kernel(**layout), first, rtol=0, atol=0)
+    assert_accurate(kernel, misaligned)
+    torch.testing.assert_close(x, kept, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_streams_in_several_groups(monkeypatch: pytest.MonkeyPatch) -> None:
+    x = draw((3, 100, 5, 64, 64), torch.bfloat16)
+    whole = gdn.gdn_backward(**x)
+    monkeypatch.setattr(gdn, "_SCRATCH_BYTES", 800_000)
+    torch.testing.assert_close(gdn.gdn_backward(**x), whole, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@each_kernel
+def test_more_streams_than_a_second_grid_axis_holds(kernel: Kernel) -> None:
+    assert_accurate(kernel, draw((700, 2, 100, 8, 8), torch.bfloat16))
