@@ -1,0 +1,69 @@
+"""Where replies come from. A provider's SDK is loaded only when one of its models is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kgen_guard.errors import UsageError
+from kgen_guard.providers.asking import ask
+from kgen_guard.providers.base import Model, ProviderError, Reply, Request
+from kgen_guard.providers.keys import find_endpoint, has_key
+from kgen_guard.providers.local import CommandModel, FunctionModel
+from kgen_guard.providers.recorded import replay_model, scripted_model
+
+__all__ = ["Model", "ProviderError", "Reply", "Request", "ask", "default_model", "resolve_model"]
+
+DEFAULT_MODELS = {"openai": "gpt-6.2-sol", "anthropic": "claude-opus-5-6"}
+_FORMS = "openai:NAME, anthropic:NAME, cmd:PROGRAM, replay:PATH or scripted"
+
+
+def default_model() -> tuple[str, str]:
+    """The model to use when none is named, and why."""
+    for provider, name in DEFAULT_MODELS.items():
+        if has_key(provider):
+            return f"{provider}:{name}", f"{provider.upper()}_API_KEY is set"
+    return "scripted", "neither OPENAI_API_KEY nor ANTHROPIC_API_KEY is set"
+
+
+def resolve_model(
+    model: str | Callable[[str], str] | None, op_name: str, base_url: str | None = None
+) -> Model:
+    """The model that a `--model` value or a function stands for. Sends nothing."""
+    if isinstance(model, str):
+        provider, _, rest = model.strip().partition(":")
+        if provider in DEFAULT_MODELS:
+            return _hosted(provider, rest.strip(), base_url)
+        if base_url is not None and provider not in ("", "cmd", "replay", "scripted"):
+            return _hosted("openai", model.strip(), base_url)
+    if base_url is not None:
+        raise UsageError("--base-url needs the name of the server's model, as in --model openai:NAME")
+    if model is None:
+        return resolve_model(default_model()[0], op_name)
+    if callable(model):
+        return FunctionModel(model)
+    if not isinstance(model, str):
+        raise UsageError(f"a model is a string or a function, not {type(model).__name__}")
+    if provider == "cmd":
+        return CommandModel(rest)
+    if provider == "replay":
+        return replay_model(rest)
+    if provider != "scripted" or rest:
+        raise UsageError(f"unknown model: --model takes {_FORMS}")
+    if scripted := scripted_model(op_name):
+        return scripted
+    raise UsageError(
+        f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model"
+    )
+
+
+def _hosted(provider: str, name: str, base_url: str | None) -> Model:
+    if base_url is not None and not name:
+        raise UsageError(f"--base-url needs the name of the server's model, as in --model {provider}:NAME")
+    endpoint = find_endpoint(provider, base_url)
+    if provider == "openai":
+        from kgen_guard.providers.openai_api import OpenAIModel
+
+        return OpenAIModel(provider, name or DEFAULT_MODELS[provider], endpoint)
+    from kgen_guard.providers.anthropic_api import AnthropicModel
+
+    return AnthropicModel(provider, name or DEFAULT_MODELS[provider], endpoint)

@@ -1,0 +1,86 @@
+"""What every provider takes and gives."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import field_validator
+
+from kgen_guard.records import Record
+
+Finish = Literal["complete", "truncated", "refused", "timed_out"]
+
+
+class ProviderError(RuntimeError):
+    """No reply came. Never a wrong kernel."""
+
+    def __init__(self, message: str, *, transient: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.transient = transient
+        self.retry_after = retry_after
+
+
+class Reply(Record):
+    """One answer from a model."""
+
+    schema_version: Literal[1] = 1
+    text: str
+    finish: Finish = "complete"
+    input_tokens: int = 0
+    output_tokens: int = 0
+    tokens_estimated: bool = False
+    """The provider gave no counts, so they were taken as one token in four characters."""
+    seconds: float = 0.0
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _storable(cls, text: object) -> object:
+        """Join surrogate pairs that a stream split, and replace lone halves, which UTF-8 cannot hold."""
+        if not isinstance(text, str):
+            return text
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One self-contained prompt: a provider keeps no conversation."""
+
+    prompt: str
+    round: int = 1
+    reply_tokens: int | None = None
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`."""
+
+    def seconds_left(self, at_most: float = math.inf) -> float:
+        """The time until the deadline. Raises once it has passed."""
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise ProviderError("the time limit was reached")
+        return min(left, at_most)
+
+
+class Model(ABC):
+    """A source of replies."""
+
+    name: str
+    """Safe to print and store: it holds no key, URL path or command argument."""
+    fingerprint: str = ""
+    """Tells apart models of the same name."""
+    scripted: bool = False
+    replies: float = math.inf
+    """How many rounds it can answer."""
+    secrets: tuple[str, ...] = ()
+    """Strings to keep out of files, besides the keys in the environment."""
+
+    @abstractmethod
+    def answer(self, request: Request) -> Reply:
+        """One attempt, with no retry. Raises ProviderError."""
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

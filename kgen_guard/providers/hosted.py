@@ -1,0 +1,79 @@
+"""What the two HTTP providers share: their names, their headers and the meaning of their errors."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from kgen_guard.providers.base import Model, ProviderError, digest
+from kgen_guard.providers.keys import Endpoint
+
+SILENCE_SECONDS = 600.0
+_Omit = TypeVar("_Omit")
+
+
+class HostedModel(Model):
+    """A model behind an official SDK. Replies are streamed, as long ones outlast an idle connection."""
+
+    def __init__(self, provider: str, model: str, endpoint: Endpoint) -> None:
+        self.model = model
+        self.endpoint = endpoint
+        self.name = f"{provider}:{model}" + ("" if endpoint.official else f" at {endpoint.host}")
+        self.fingerprint = digest(endpoint.url)
+        self.secrets = endpoint.secrets
+
+    def headers(self, omit: _Omit) -> dict[str, str | _Omit]:
+        bearer = f"Bearer {self.endpoint.key}"
+        return {
+            name: bearer if name.lower() == "authorization" else omit
+            for name in self.endpoint.withheld_headers
+        }
+
+    def cut_short(self, content_type: str) -> ProviderError:
+        """The error for a response that ended without saying why the reply did."""
+        if "event-stream" not in content_type:
+            sent = content_type or "no content type"
+            return ProviderError(
+                f"{self.endpoint.host} sent {sent}, not a stream of events: check the base URL"
+            )
+        return ProviderError(
+            f"the stream from {self.endpoint.host} ended before the reply did", transient=True
+        )
+
+    def failure(self, error: Exception) -> ProviderError:
+        """Classify an SDK's exception. The two SDKs give theirs the same attributes."""
+        host, status = self.endpoint.host, getattr(error, "status_code", 200)
+        body = getattr(error, "body", None)
+        body = body.get("error", body) if isinstance(body, dict) else body
+        fields = body if isinstance(body, dict) else {}
+        said = fields.get("message") or body or error.__cause__ or error
+        if status == 401:  # The body of this one tends to quote a part of the key.
+            return ProviderError(f"{host} rejected the key (HTTP 401): check {self.endpoint.key_variable}")
+        hopeless = {"insufficient_quota", "invalid_request_error"} & {
+            str(fields.get(k)) for k in ("code", "type")
+        }
+        if status == 200:  # No connection, a broken one, or an error inside the stream.
+            return ProviderError(f"no reply from {host}: {said}", transient=not hopeless)
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        transient = status in (408, 409, 429) or status >= 500
+        if "insufficient_quota" in hopeless or headers.get("x-should-retry") == "false":
+            transient = False
+        return ProviderError(
+            f"HTTP {status} from {host}: {said}", transient=transient, retry_after=_retry_after(headers)
+        )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """The wait that the server asked for: in milliseconds, in seconds or as a date."""
+    waits = []
+    with suppress(KeyError, ValueError):
+        waits.append(float(headers["retry-after-ms"]) / 1000)
+    with suppress(KeyError, ValueError):
+        waits.append(float(headers["retry-after"]))
+    with suppress(KeyError, ValueError, OverflowError):
+        waits.append(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return next((wait for wait in waits if 0 < wait < math.inf), None)
