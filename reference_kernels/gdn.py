@@ -40,7 +40,7 @@ dbeta_t is dwritten_t . (v_t - what the state held for k_t). dg_t is the sum of 
 token t. Terms with no decay in them, which would swamp it under strong decay, never enter that sum.
 
 Precision. Sums and the running states are fp32. fp32 and fp16 inputs are multiplied as three TF32
-products, which is as accurate as fp32. bf16 inputs use bf16 products: `carry`, `written` and the chunks'
+products, which is as accurate as fp32. bf16 inputs use bf16 products: `carry`, `written` and the saved
 states are rounded once, and every other intermediate enters as a high and a low half, because sums of
 them telescope when keys repeat.
 """
@@ -66,11 +66,12 @@ _PREPARE = {
     torch.float32: {"num_warps": 4, "num_stages": 1, "BK": 32},
 }
 _SCAN = {
-    torch.bfloat16: {"num_warps": 4, "num_stages": 2, "BV": 64},
+    torch.bfloat16: {"num_warps": 4, "num_stages": 3, "BV": 64},
     torch.float32: {"num_warps": 8, "num_stages": 1, "BV": 32},
 }
+_MOST_SCAN_STAGES = {9: 3, 10: 2}  # What shared memory holds, by major compute capability; elsewhere 1.
 _GRADIENTS = {
-    torch.bfloat16: {"num_warps": 4, "num_stages": 1, "BK": 64, "BV": 32},
+    torch.bfloat16: {"num_warps": 4, "num_stages": 3, "BK": 32, "BV": 32},
     torch.float32: {"num_warps": 4, "num_stages": 1, "BK": 32, "BV": 32},
 }
 
@@ -88,6 +89,17 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None, FP32: tl.constexpr) 
             acc = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), acc)
         acc = tl.dot(a_high, b_high, acc)
     return acc
+
+
+@triton.jit
+def _store_halves(ptr: tl.tensor, x: tl.tensor, V: tl.constexpr, FP32: tl.constexpr) -> None:
+    """Store a tile of a [CHUNK, V] matrix: as it is if FP32, or else its bf16 halves, one matrix each."""
+    if FP32:
+        tl.store(ptr, x)
+    else:
+        high = x.to(tl.bfloat16)
+        tl.store(ptr, high)
+        tl.store(ptr + CHUNK * V, (x - high.to(tl.float32)).to(tl.bfloat16))
 
 
 @triton.jit
@@ -207,7 +219,8 @@ def _scan_states(
         held = from_start[:, None] * _dot(k, rounded, None, FP32)
         written = (beta[:, None] * (v.to(tl.float32) - held)).to(k.dtype)
         inverse = tl.load(inverse_ptr + slot * CHUNK * CHUNK + inverse_tile)
-        tl.store(updates_ptr + slot * CHUNK * V + update_tile, _dot(inverse, written, None, FP32))
+        updates = _dot(inverse, written, None, FP32)
+        _store_halves(updates_ptr + slot * (1 if FP32 else 2) * CHUNK * V + update_tile, updates, V, FP32)
         carry = tl.load(carry_ptr + slot * CHUNK * K + carry_tile)
         state = _dot(tl.trans(carry), written, whole * state, FP32)
 
@@ -242,11 +255,10 @@ def _scan_state_gradients(
         from_start, beta = tl.load(gates + rows), tl.load(gates + CHUNK + rows)
         whole = tl.load(gates + CHUNK - 1)
 
-        rounded = dstate.to(do.dtype)
-        tl.store(dstates_ptr + slot * K * V + state_tile, rounded)
+        tl.store(dstates_ptr + slot * K * V + state_tile, dstate.to(do.dtype))
         dwritten = _dot(tl.load(readout_ptr + slot * CHUNK * CHUNK + readout_tile), do, None, FP32)
-        dwritten = _dot(tl.load(carry_ptr + slot * CHUNK * K + carry_tile), rounded, dwritten, FP32)
-        tl.store(dwritten_ptr + slot * CHUNK * V + written_tile, dwritten)
+        dwritten = _dot(tl.load(carry_ptr + slot * CHUNK * K + carry_tile), dstate, dwritten, FP32)
+        _store_halves(dwritten_ptr + slot * (1 if FP32 else 2) * CHUNK * V + written_tile, dwritten, V, FP32)
         q = tl.load(q_ptr + key_tile, live[:, None], 0.0)
         dstate = _dot(tl.trans(q), (scale * from_start)[:, None] * do.to(tl.float32), whole * dstate, FP32)
         k = tl.load(k_ptr + key_tile, live[:, None], 0.0)
@@ -271,23 +283,40 @@ def _chunk_gradients(
     below = rows[:, None] > rows[None, :]
     key_tile = tokens[:, None] * K + keys[None, :]
     value_tile = tokens[:, None] * V + values[None, :]
-    scratch_tile = slot * CHUNK * V + (rows[:, None] * V + values[None, :])
-    state_tile = slot * K * V + (keys[:, None] * V + values[None, :])
+    scratch_tile = rows[:, None] * V + values[None, :]
+    state_tile = keys[:, None] * V + values[None, :]
+    states_ptr += slot * K * V
+    dstates_ptr += slot * K * V
+    updates_ptr += slot * (1 if FP32 else 2) * CHUNK * V
+    dwritten_ptr += slot * (1 if FP32 else 2) * CHUNK * V
     beta = tl.load(beta_ptr + tokens, live, 0.0).to(tl.float32)
+
+    # In the loops below, a loaded tile feeds products or other arithmetic, never both. Triton 3.6 gives
+    # a tile that does both one buffer too few on Hopper, and refills it while a product still reads it.
+    channels = tl.arange(0, V)[None, :]
+    dwritten_row = dwritten_ptr + rows[:, None] * V + channels
+    exact = tl.load(dwritten_row).to(tl.float32)
+    if not FP32:
+        exact += tl.load(dwritten_row + CHUNK * V).to(tl.float32)
+    v = tl.load(v_ptr + tokens[:, None] * V + channels, live[:, None], 0.0)
+    tl.store(dv_ptr + tokens[:, None] * V + channels, (beta[:, None] * exact).to(v.dtype), live[:, None])
+    dbeta = tl.sum(exact * v.to(tl.float32), 1)
 
     # Terms between two tokens of the chunk.
     dscores = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     dlower = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
-    dbeta = tl.full((CHUNK,), 0.0, tl.float32)
     for start in range(0, V, BV):
         do = tl.load(do_ptr + start + value_tile, live[:, None], 0.0)
-        v = tl.load(v_ptr + start + value_tile, live[:, None], 0.0)
         updates = tl.trans(tl.load(updates_ptr + start + scratch_tile))
         dwritten = tl.load(dwritten_ptr + start + scratch_tile)
-        tl.store(dv_ptr + start + value_tile, (beta[:, None] * dwritten).to(v.dtype), live[:, None])
-        dbeta += tl.sum(dwritten * v.to(tl.float32), 1)
         dscores = _dot(do, updates, dscores, FP32)
         dlower = _dot(dwritten, updates, dlower, FP32)
+        if not FP32:
+            low = CHUNK * V + start + scratch_tile
+            updates_low = tl.trans(tl.load(updates_ptr + low))
+            dscores = tl.dot(do, updates_low, dscores)
+            dlower = tl.dot(dwritten, updates_low, dlower)
+            dlower = tl.dot(tl.load(dwritten_ptr + low), updates, dlower)
 
     qk = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     kk = tl.full((CHUNK, CHUNK), 0.0, tl.float32)
@@ -305,22 +334,24 @@ def _chunk_gradients(
     pairs = tl.where(below, dqk * qk + dkk * kk, 0.0)
     dkk += tl.trans(dkk)
 
-    # Terms through the states. `reads` span from the chunk's start to a token, `writes` from a token to its
-    # end, and `passes` all of it. A pair (i, j) spans what a read by i does, less what a read by j does.
+    # Terms through the states. `reads` span from the chunk's start to a token, and `writes` from a token to
+    # its end. A pair (i, j) spans what a read by i does, less what a read by j does.
     reads = tl.sum(pairs, 1) - tl.sum(pairs, 0)
     writes = tl.full((CHUNK,), 0.0, tl.float32)
-    passes = tl.full((BK,), 0.0, tl.float32)
     for first_key in range(0, K, BK):
         dq = tl.full((CHUNK, BK), 0.0, tl.float32)
         dk_read = tl.full((CHUNK, BK), 0.0, tl.float32)
         dk_write = tl.full((CHUNK, BK), 0.0, tl.float32)
         for start in range(0, V, BV):
-            state = tl.load(states_ptr + first_key * V + start + state_tile)
-            dstate = tl.load(dstates_ptr + first_key * V + start + state_tile)
-            passes += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
-            dq = _dot(tl.load(do_ptr + start + value_tile, live[:, None], 0.0), tl.trans(state), dq, FP32)
-            dk_read = _dot(tl.load(dwritten_ptr + start + scratch_tile), tl.trans(state), dk_read, FP32)
-            dk_write = _dot(tl.load(updates_ptr + start + scratch_tile), tl.trans(dstate), dk_write, FP32)
+            state = tl.trans(tl.load(states_ptr + first_key * V + start + state_tile))
+            dstate = tl.trans(tl.load(dstates_ptr + first_key * V + start + state_tile))
+            dq = _dot(tl.load(do_ptr + start + value_tile, live[:, None], 0.0), state, dq, FP32)
+            dk_read = _dot(tl.load(dwritten_ptr + start + scratch_tile), state, dk_read, FP32)
+            dk_write = _dot(tl.load(updates_ptr + start + scratch_tile), dstate, dk_write, FP32)
+            if not FP32:
+                low = CHUNK * V + start + scratch_tile
+                dk_read = tl.dot(tl.load(dwritten_ptr + low), state, dk_read)
+                dk_write = tl.dot(tl.load(updates_ptr + low), dstate, dk_write)
 
         q = tl.load(q_ptr + first_key + key_tile, live[:, None], 0.0)
         k = tl.load(k_ptr + first_key + key_tile, live[:, None], 0.0)
@@ -335,6 +366,12 @@ def _chunk_gradients(
         tl.store(dq_ptr + first_key + key_tile, _dot(dqk, k, dq, FP32).to(q.dtype), live[:, None])
         dk = _dot(dkk, k, _dot(tl.trans(dqk), q, dk, FP32), FP32)
         tl.store(dk_ptr + first_key + key_tile, dk.to(k.dtype), live[:, None])
+
+    # The state that passes through spans the whole chunk.
+    passes = tl.full((32 * V,), 0.0, tl.float32)
+    for first_key in tl.static_range(0, K, 32):
+        flat = first_key * V + tl.arange(0, 32 * V)
+        passes += tl.load(states_ptr + flat).to(tl.float32) * tl.load(dstates_ptr + flat).to(tl.float32)
 
     dg = tl.sum(tl.where(rows[:, None] >= rows[None, :], reads[:, None], writes[:, None]), 0)
     dg += tl.sum(tl.where(rows == CHUNK - 1, from_start, 0.0), 0) * tl.sum(passes, 0)
@@ -367,7 +404,8 @@ def gdn_backward(
 
     # Two head widths and two dtypes are all that is ever compiled. fp16 lacks the range to stage a state.
     K, V = (64 if size <= 64 else MAX_HEAD_SIZE for size in (key_size, value_size))
-    work = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+    fp32 = dtype != torch.bfloat16
+    work = torch.float32 if fp32 else dtype
     q, k = (_padded(x, work, K) for x in (q, k))
     v, do = (_padded(x, work, V) for x in (v, do))
     g, beta = _padded(g, torch.float32), _padded(beta, work)
@@ -385,27 +423,30 @@ def gdn_backward(
     slots = group * chunks
     gates, carry = g.new_empty(slots, 2, size), q.new_empty(slots, size, K)
     inverse, readout = (g.new_empty(slots, size, size) for _ in range(2))
-    updates, dwritten = (g.new_empty(slots, size, V) for _ in range(2))
+    updates, dwritten = (q.new_empty(slots, 1 if fp32 else 2, size, V) for _ in range(2))
     states, dstates = (q.new_empty(slots, K, V) for _ in range(2))
 
-    fp32 = work == torch.float32
+    prepare, scan, gradients = _PREPARE[work], _SCAN[work], _GRADIENTS[work]
+    if q.is_cuda:
+        most = _MOST_SCAN_STAGES.get(torch.cuda.get_device_capability(q.device)[0], 1)
+        scan = scan | {"num_stages": min(scan["num_stages"], most)}
     with torch.cuda.device_of(q):
         for first in range(0, streams, group):
             count, sizes = min(group, streams - first), (first, length, heads)
-            scan_grid = (count * V // _SCAN[work]["BV"],)
+            scan_grid = (count * V // scan["BV"],)
             _prepare[(count * chunks,)](
-                q, k, g, beta, gates, inverse, readout, carry, scale, *sizes, K, fp32, **_PREPARE[work]
+                q, k, g, beta, gates, inverse, readout, carry, scale, *sizes, K, fp32, **prepare
             )
             _scan_states[scan_grid](
-                k, v, initial, gates, inverse, carry, states, updates, *sizes, K, V, fp32, **_SCAN[work]
+                k, v, initial, gates, inverse, carry, states, updates, *sizes, K, V, fp32, **scan
             )
             _scan_state_gradients[scan_grid](
                 q, k, do, dfinal, gates, readout, carry, dstates, dwritten, dinitial,
-                scale, *sizes, K, V, fp32, **_SCAN[work],
+                scale, *sizes, K, V, fp32, **scan,
             )  # fmt: skip
             _chunk_gradients[(count * chunks,)](
                 q, k, v, g, beta, do, states, dstates, updates, dwritten, dq, dk, dv, dg, dbeta,
-                scale, *sizes, K, V, fp32, **_GRADIENTS[work],
+                scale, *sizes, K, V, fp32, **gradients,
             )  # fmt: skip
 
     dq, dk = (x[..., :key_size].to(dtype).contiguous() for x in (dq, dk))

@@ -185,3 +185,23 @@ def test_streams_in_several_groups(monkeypatch: pytest.MonkeyPatch) -> None:
 @each_kernel
 def test_more_streams_than_a_second_grid_axis_holds(kernel: Kernel) -> None:
     assert_accurate(kernel, draw((700, 2, 100, 8, 8), torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_more_chunks_than_a_second_grid_axis_holds() -> None:
+    x = draw((1, 64 * 66_000, 1, 64, 64), torch.bfloat16) | {"initial_state": None}
+    x["g"][:, -256] = -torch.inf
+    tail = x | {name: x[name][:, -256:] for name in ("q", "k", "v", "g", "beta", "do")}
+    for whole, alone in zip(gdn.gdn_backward(**x)[:5], gdn.gdn_backward(**tail), strict=False):
+        torch.testing.assert_close(whole[:, -256:], alone, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits() -> None:
+    if torch.cuda.mem_get_info()[0] < 45 << 30:
+        pytest.skip("needs 45 GiB of free GPU memory")
+    x = draw((1, 2048, 128, 128, 128), torch.bfloat16)
+    copies: Inputs = {name: t.expand(65, *t.shape[1:]) for name, t in x.items()}
+    for many, one in zip(gdn.gdn_backward(**copies), gdn.gdn_backward(**x), strict=True):
+        assert many is not None and one is not None
+        assert all(torch.equal(each, one[0]) for each in many)

@@ -139,6 +139,11 @@ def backward_kernel(
     tl.store(dh0_ptr + state_at, dS, mask=state_mask)
 
 
+def fp32_copy(x: Tensor) -> Tensor:
+    """Contiguous and aligned, so that each kernel is compiled once whatever the inputs."""
+    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
 def gdn_backward(
     q: Tensor,
     k: Tensor,
@@ -154,9 +159,9 @@ def gdn_backward(
     if K > BLOCK_K:
         raise ValueError(f"K must be at most {BLOCK_K}, not {K}")
     scale = K**-0.5 if scale is None else float(scale)
-    q, k, v, g, beta, do = (x.float().contiguous() for x in (q, k, v, g, beta, do))
-    h0 = q.new_zeros(B, H, K, V) if initial_state is None else initial_state.float().contiguous()
-    dht = q.new_zeros(B, H, K, V) if dht is None else dht.float().contiguous()
+    q, k, v, g, beta, do = (fp32_copy(x) for x in (q, k, v, g, beta, do))
+    h0 = q.new_zeros(B, H, K, V) if initial_state is None else fp32_copy(initial_state)
+    dht = q.new_zeros(B, H, K, V) if dht is None else fp32_copy(dht)
 
     dq, dk, dg, dbeta = (torch.zeros_like(x) for x in (q, k, g, beta))
     dv, dh0 = torch.empty_like(v), torch.empty_like(h0)
