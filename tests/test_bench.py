@@ -93,6 +93,7 @@ def test_output_without_fla(monkeypatch: pytest.MonkeyPatch, capsys: pytest.Capt
     monkeypatch.setattr(study, "draw", lambda shape, size, dtype, device: draw(shape, size, dtype, "cpu"))
     monkeypatch.setattr(study, "gdn_backward", gdn_math.backward)
     monkeypatch.setattr(study, "_median_ms", lambda call: 2.0)
+    monkeypatch.setattr(study, "_device_ms", lambda call: 1.5)
     monkeypatch.setattr(study, "_copy_bandwidth", lambda: 1e6)
 
     bench(["1,5,2", "2,3,1"], head_size=8, dtype="fp32", json=True)
@@ -107,6 +108,7 @@ def test_output_without_fla(monkeypatch: pytest.MonkeyPatch, capsys: pytest.Capt
     bench(["1,5,2"], head_size=8, dtype="fp32")
     text = capsys.readouterr().out
     assert "2.000" in text
+    assert "1.500" in text
     assert "fla is not installed" in text
 
 
@@ -114,5 +116,6 @@ def test_output_without_fla(monkeypatch: pytest.MonkeyPatch, capsys: pytest.Capt
 def test_gold_is_timed_and_accurate(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(study, "find_spec", lambda name: None)
     result = study.run([(2, 512, 4)])
-    assert 0 < result.timings[0].floor_ms < result.timings[0].gold_ms
+    (timing,) = result.timings
+    assert 0 < timing.floor_ms < timing.device_gold_ms < 2 * timing.gold_ms
     assert max(result.accuracy.gold.values()) < 5e-3

@@ -51,13 +51,16 @@ def _show(result: Benchmark, console: Console) -> None:
     console.print(f"GDN backward, {result.dtype}, K = V = {result.head_size}")
     console.print(f"{result.device}, {versions}")
 
-    times = Table("B, T, H", "gold ms", "fla ms", "gold / fla", "floor ms", box=box.SIMPLE_HEAD)
+    times = Table("B, T, H", "", "gold ms", "fla ms", "gold / fla", "floor ms", box=box.SIMPLE_HEAD)
     for row in result.timings:
-        figures = (row.gold_ms, row.fla_ms, row.ratio, row.floor_ms)
-        times.add_row(_sizes(row.shape), *("-" if x is None else f"{x:.3f}" for x in figures))
+        called = (row.gold_ms, row.fla_ms, row.ratio, row.floor_ms)
+        queued = (row.device_gold_ms, row.device_fla_ms, row.device_ratio, row.floor_ms)
+        for sizes, label, figures in ((_sizes(row.shape), "as called", called), ("", "GPU only", queued)):
+            times.add_row(sizes, label, *("-" if x is None else f"{x:.3f}" for x in figures))
     console.print(times)
     rate = result.copy_bytes_per_second / 1e12
-    console.print(f"Times are medians. The floor moves each input and gradient once, at {rate:.2f} TB/s.")
+    console.print("Times are medians. 'GPU only' leaves out waits for Python to launch kernels.")
+    console.print(f"The floor moves each input and gradient once, at {rate:.2f} TB/s.")
 
     accuracy = result.accuracy
     console.print(f"\nRelative L2 from the float64 oracle at B, T, H = {_sizes(accuracy.shape)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ Backward = Callable[[], Sequence[Tensor | None]]
 GRADIENTS = ("dq", "dk", "dv", "dg", "dbeta")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ACCURACY_LENGTH = 512
+_HEAD_START_CYCLES = 20_000_000  # About 10 ms.
 _GUARD_NOTE = (
     "fla refuses this backward on Hopper with this Triton, which miscompiles it at some sizes. "
     "That guard was lifted for this run: trust fla's time only if its error is small."
@@ -42,12 +44,18 @@ class Inputs(NamedTuple):
 
 
 class Timing(Record):
-    """Median milliseconds for one backward at B, T, H. `ratio` is gold's time over fla's."""
+    """Median milliseconds for one backward at B, T, H. A ratio is gold's time over fla's.
+
+    The plain figures include any wait for Python to launch the next kernel. The `device_` ones do not.
+    """
 
     shape: Shape
     gold_ms: float
     fla_ms: float | None
     ratio: float | None
+    device_gold_ms: float
+    device_fla_ms: float | None
+    device_ratio: float | None
     floor_ms: float
 
 
@@ -191,15 +199,19 @@ class Peer:
 
 
 def _time(inputs: Inputs, peer: Peer, bandwidth: float) -> Timing:
-    gold_ms = _median_ms(partial(gdn_backward, *inputs))
+    ours = partial(gdn_backward, *inputs)
+    gold_ms, device_gold_ms = _median_ms(ours), _device_ms(ours)
     with peer.backward(inputs) as theirs:
-        fla_ms = _median_ms(theirs) if theirs else None
+        fla_ms, device_fla_ms = (_median_ms(theirs), _device_ms(theirs)) if theirs else (None, None)
     batch, length, heads = inputs.g.shape
     return Timing(
         shape=(batch, length, heads),
         gold_ms=gold_ms,
         fla_ms=fla_ms,
         ratio=gold_ms / fla_ms if fla_ms else None,
+        device_gold_ms=device_gold_ms,
+        device_fla_ms=device_fla_ms,
+        device_ratio=device_gold_ms / device_fla_ms if device_fla_ms else None,
         floor_ms=1e3 * least_traffic(inputs) / bandwidth,
     )
 
@@ -207,6 +219,22 @@ def _time(inputs: Inputs, peer: Peer, bandwidth: float) -> Timing:
 def _median_ms(call: Callable[[], object]) -> float:
     """Device events round each call, with the L2 cache cleared between calls."""
     return float(triton.testing.do_bench(call, warmup=50, rep=300, return_mode="median"))
+
+
+def _device_ms(call: Callable[[], object]) -> float:
+    """The same, but the GPU first spins for long enough that Python has queued all of the call's kernels."""
+    cache = torch.empty(1 << 28, dtype=torch.int8, device="cuda")
+    times = []
+    for _ in range(25):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(float(start.elapsed_time(end)))
+    return statistics.median(times)
 
 
 def _copy_bandwidth() -> float:
