@@ -29,6 +29,10 @@ Kind = Literal[
 _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient", "nonlinear_gradient",
                                         "flushed_subnormal"})  # fmt: skip
 
+GATE_IDS = (
+    "CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-02", "ORD-03",
+    "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01", "RES-02",
+)  # fmt: skip
 INTEGRITY = "integrity"
 """The id under which the integrity check files its findings and is waived."""
 

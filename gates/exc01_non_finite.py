@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from kgen_guard.gates.base import Gate
+from kgen_guard.judge.comparison import pinpoint
+from kgen_guard.judge.evidence import finding
+from kgen_guard.judge.lab import Lab, values
+from kgen_guard.numerics.budget import THRESHOLD, Truth
+from kgen_guard.ops.base import Case, Outputs, VoidProbe
+from kgen_guard.records import Finding, Kind, Plant, Probe
+
+_VALUES = (math.nan, math.inf, -math.inf)
+_FEW_WEIGHTS = 8
+_FAR = 1e30
+_CAUSES: dict[Kind, str] = {
+    "swallowed_non_finite": "tl.maximum, tl.minimum, tl.max and tl.clamp drop NaN, as do most comparisons in "
+    "tl.where. Use propagate_nan=tl.PropagateNan.ALL, or keep x where x != x.",
+    "invented_non_finite": "Values of another sample take part, if only multiplied by zero. Mask them with tl.where.",
+}
+
+
+class NonFinite(Gate):
+    """NaN, +Inf and -Inf are planted in each input and weight in turn. An element must be non-finite if the
+    oracle's is and it really depends on the planted one. Other elements may be non-finite only inside the
+    op's declared reach: one sample, or one sequence and head.
+    """
+
+    id = "EXC-01"
+    title = "NaN and Inf"
+    contract = "swallows no NaN or Inf, and invents none"
+    not_applicable = "the op has no floating input"
+
+    def probes(self, lab: Lab) -> Iterator[Probe]:
+        weights = [name for name in lab.case(lab.base).weights if name in lab.subject.counterparts]
+        for number, name in enumerate((*lab.operands, *weights)):
+            is_one_of_many = name in weights and len(weights) > _FEW_WEIGHTS
+            for value in [_VALUES[number % 3]] if is_one_of_many else _VALUES:
+                yield lab.base.but(plant=Plant(input=name, value=value))
+
+    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+        if probe.plant is None:
+            return lab.check(probe)
+        clean = lab.truths(probe.but(plant=None))
+        trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)))
+        for name, expected in lab.oracle.exact_cached(trial.case).items():
+            truth, observed = clean[name], trial.outputs[name]
+            if truth is None or expected is None or observed is None or not expected.is_floating_point():
+                continue
+            for kind, bad, message in _faults(lab, trial.case, name, truth, expected, observed.double()):
+                if bad.any():
+                    place = pinpoint(lab.op, name, bad, observed, expected)
+                    return [finding(kind, message, probe, cause=_CAUSES.get(kind), **place)]
+        return []
+
+
+def _with_finite(lab: Lab, case: Case, value: float) -> Outputs:
+    assert case.probe.plant is not None
+    finite = case.probe.but(plant=Plant(input=case.probe.plant.input, value=value))
+    with suppress(VoidProbe):
+        return lab.oracle.exact_cached(lab.case(finite))
+    return values(lab.truths(finite.but(plant=None)))
+
+
+def _faults(
+    lab: Lab, case: Case, name: str, clean: Truth, expected: Tensor, observed: Tensor
+) -> Iterator[tuple[Kind, Tensor, str]]:
+    plant = case.probe.plant
+    assert plant is not None
+    planted = f"the {plant.value} in {plant.input}"
+    reach = lab.op.reach(case, name, expected != clean.value)
+    yield "invented_non_finite", ~observed.isfinite() & expected.isfinite() & ~reach, f"{planted} spreads too far in {name}"
+    missing = observed.isfinite() & ~expected.isfinite()
+    if missing.any():
+        depends = torch.zeros_like(missing)
+        for value in (-37.0, 37.0, math.copysign(_FAR, plant.value)):
+            moved = _with_finite(lab, case, value)[name]
+            assert moved is not None
+            depends |= clean.scores(moved) > THRESHOLD
+        if math.isinf(plant.value) and moved is not None:
+            # Where the result has a finite limit, as silu has at -inf, that limit is right as well.
+            depends &= clean.scores(clean.value + (observed - moved)) > THRESHOLD
+        yield "swallowed_non_finite", missing & depends, f"{name} is finite where it depends on {planted}"
+    if lab.op.reduced_length(case.probe.sizes) == 1 and not lab.op.has_many_layers:
+        changed = expected.isinf() & ~observed.isfinite() & (observed != expected)
+        yield "invented_non_finite", changed, f"{name} turns {planted} into another non-finite value"

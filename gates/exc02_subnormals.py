@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kgen_guard.gates.base import Gate
+from kgen_guard.judge.comparison import pinpoint
+from kgen_guard.judge.evidence import finding
+from kgen_guard.judge.lab import Lab
+from kgen_guard.ops.base import TORCH_DTYPES
+from kgen_guard.records import Finding, Probe
+
+_CLEARLY_NOT_ZERO = 16
+"""In units of the smallest subnormal."""
+_FLUSHED_SHARE = 0.25
+
+
+class Subnormals(Gate):
+    """Subnormal inputs, and fp16 results in the subnormal range, where the true result is clearly not zero.
+    A kernel that loses tiny normal inputs just the same, as tanh through sigmoid does, is not flushing.
+    """
+
+    id = "EXC-02"
+    title = "subnormals"
+    contract = "flushes subnormals to zero only where the reference does"
+    not_applicable = "the op has no unconstrained floating input"
+
+    def probes(self, lab: Lab) -> Iterator[Probe]:
+        if not lab.unconstrained:
+            return
+        required = [name for name in lab.unconstrained if name not in lab.op.by_keyword()]
+        for dtype in TORCH_DTYPES:
+            probe = lab.base.but(dtype=dtype, pattern="subnormal")
+            if len(required) != len(lab.unconstrained):
+                yield probe
+                probe = probe.but(variant=None)
+            yield from (probe.but(target=name) for name in required)
+        if not lab.op.is_composite and not lab.op.roundoff:
+            yield lab.base.but(dtype="fp16", pattern="large")
+
+    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+        found = _flushed(lab, probe, torch.finfo(TORCH_DTYPES[probe.dtype]).tiny)
+        if found and probe.pattern == "subnormal" and _flushed(lab, probe.but(pattern="tiny"), 2.0**-7):
+            lab.ledger.note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
+            return []
+        return [found] if found else []
+
+
+def _flushed(lab: Lab, probe: Probe, below: float) -> Finding | None:
+    """A finding if the outputs are those that zeroing every number smaller than `below` would give."""
+
+    def flush(x: Tensor) -> Tensor:
+        return torch.where(x.abs() < below, 0, x)
+
+    limits = torch.finfo(TORCH_DTYPES[probe.dtype])
+    below = min(below, limits.tiny * 2**24)
+    trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)))
+    free = {name: x for name, x in trial.case.floating.items() if name in lab.op.unconstrained()}
+    zeroed = lab.oracle.exact(trial.case.with_values({name: flush(x) for name, x in free.items()}))
+    for name, expected in lab.oracle.exact_cached(trial.case).items():
+        observed, without = trial.outputs[name], zeroed[name]
+        if expected is None or observed is None or without is None or not expected.is_floating_point():
+            continue
+        without = flush(without)
+        telling = (expected.abs() >= _CLEARLY_NOT_ZERO * limits.tiny * limits.eps) & (without == 0)
+        lost = telling & (observed == 0)
+        if lost.any() and int(lost.sum()) >= _FLUSHED_SHARE * int(telling.sum()):
+            return finding(
+                "flushed_subnormal",
+                f"{name} is zero where the true result is a small but clear number",
+                probe,
+                cause="Small values are cut off by a threshold, a fast-math flag or a narrower dtype.",
+                **pinpoint(lab.op, name, lost, observed, expected),
+            )
+    return None

@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kgen_guard.gates.base import Gate, pattern_hint
+from kgen_guard.judge.lab import Lab
+from kgen_guard.records import Finding, Probe
+
+
+class Cancellation(Gate):
+    """Each input in turn with a mean of 1000 and unit variance, and with large terms that cancel. An input
+    with a constrained domain goes to its edges instead: strong decay, saturated gates, near-equal keys.
+    """
+
+    id = "ORD-03"
+    title = "cancellation"
+    contract = "stays stable on ill-conditioned input, such as a large mean or strong decay"
+    not_applicable = "the op has no floating input"
+
+    def probes(self, lab: Lab) -> Iterator[Probe]:
+        for name in lab.operands:
+            yield lab.base.but(pattern="offset", target=name)
+            yield lab.base.but(pattern="cancelling" if name in lab.unconstrained else "shifted", target=name)
+        if len(lab.operands) > 1:
+            yield lab.base.but(pattern="offset")
+
+    def hint(self, lab: Lab, found: Finding) -> str | None:
+        if found.kind == "non_finite":
+            return pattern_hint(lab, found) or "An exp overflows on input near 1000."
+        return "Nearly equal large numbers are subtracted, as in E[x^2] - E[x]^2, or a value is clamped."

@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kgen_guard.gates.base import Gate
+from kgen_guard.judge.lab import Lab
+from kgen_guard.ops.base import TORCH_DTYPES
+from kgen_guard.records import Finding, Probe
+
+
+class Dtypes(Gate):
+    """Ordinary and large values in fp32, fp16 and bf16, and in bf16 values beyond fp16's range. In every
+    call of every gate, outputs must have the right dtype, and an error that TF32 explains is filed here.
+    """
+
+    id = "PRC-01"
+    title = "dtypes"
+    contract = "returns the right dtype and is accurate in fp32, fp16 and bf16, with no silent TF32"
+
+    def probes(self, lab: Lab) -> Iterator[Probe]:
+        for dtype in TORCH_DTYPES:
+            yield lab.base.but(dtype=dtype)
+            yield lab.base.but(dtype=dtype, pattern="own")
+            if dtype != "fp32":
+                yield lab.base.but(dtype=dtype, pattern="large")
+        yield lab.base.but(dtype="bf16", pattern="huge")
+
+    def hint(self, lab: Lab, found: Finding) -> str | None:
+        probe = found.probe
+        assert probe is not None
+        if probe.dtype == lab.base.dtype:
+            return None
+        same_values = lab.outcome(probe.but(dtype=lab.base.dtype))
+        if same_values.finding is not None:
+            return None
+        if found.kind == "non_finite":
+            return "The same values pass in fp32, so an intermediate overflows in fp16. Compute in fp32."
+        return f"The same values pass in fp32: it does not handle {probe.dtype}, or rounds intermediates to it."

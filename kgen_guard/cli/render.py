@@ -1,0 +1,97 @@
+"""Reports and progress in the terminal. Candidate text is only ever printed as `Text`, never as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from kgen_guard.feedback import _faults as distinct_faults
+from kgen_guard.records import Finding, GateResult, Report
+from kgen_guard.text import one_line, printable
+
+STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim", "waived": "yellow"}
+_FAULTS_SHOWN, _FAULTS_SHOWN_BRIEFLY = 6, 3
+
+
+@contextmanager
+def gate_progress(console: Console) -> Iterator[Callable[[str, int, int], None]]:
+    columns = SpinnerColumn(), TextColumn("{task.description:9}"), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda check, done, total: bar.update(task, description=check, completed=done, total=max(total, 1))
+
+
+def print_report(console: Console, report: Report, brief: bool = False) -> None:
+    """`brief` leaves out the table of gates, the notes and the replay commands."""
+    checks = [report.integrity, *report.gates] if report.checks == "strict" else []
+    if brief:
+        loose = "pass" if report.loose.passed else "fail"
+        console.print(Text.assemble("loose check: ", (loose, STYLES[loose])))
+        for status in ("fail", "pass", "waived"):
+            if ids := [check.id for check in checks if check.status == status]:
+                console.print(Text.assemble((f"{status}: ", STYLES[status]), " ".join(ids)), soft_wrap=True)
+    else:
+        console.print(_gate_table(report, checks))
+    faults = distinct_faults(report.findings)
+    limit = _FAULTS_SHOWN_BRIEFLY if brief else _FAULTS_SHOWN
+    for fault in faults[:limit]:
+        _print_fault(console, fault, brief)
+    if len(faults) > limit:
+        console.print(Text(f"\n{len(faults) - limit} more faults are in the JSON report.", "dim"))
+    if not brief:
+        notes = [f"{check.id}: {note}" for check in checks for note in check.notes] + report.notes
+        console.print(Text("".join(f"\n{printable(note)}" for note in notes), "dim"))
+    where = f"{report.environment.device}, {report.environment.target}, seed {report.seed}, {report.seconds:.0f} s"
+    verdict = (f"{report.checks} verdict: {report.verdict.upper()}", STYLES[report.verdict])
+    console.print(Text.assemble("\n", verdict, (f" ({one_line(report.op)}; {where})", "dim")), soft_wrap=True)
+    if report.reason:
+        console.print(Text(printable(report.reason), "yellow"))
+
+
+def _gate_table(report: Report, checks: list[GateResult]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    loose = "pass" if report.loose.passed else "fail"
+    detail = report.loose.message or f"{report.loose.trials} seeds at tolerance {report.loose.tolerance:g}"
+    table.add_row("loose", "allclose", Text(loose, STYLES[loose]), Text(one_line(detail, 200), "dim"))
+    for check in checks:
+        table.add_row(check.id, check.title, Text(check.status, STYLES[check.status]), Text(_summary(check), "dim"))
+    for column in table.columns[:3]:
+        column.no_wrap = True
+    return table
+
+
+def _summary(check: GateResult) -> str:
+    if check.status == "fail":
+        return ", ".join(dict.fromkeys(found.kind.replace("_", " ") for found in check.findings))
+    if check.status != "pass":
+        return one_line(check.reason or "", 100)
+    score = "" if check.worst_score is None else f", worst error {check.worst_score:.2g} of 10 budgets"
+    return f"{check.probes} probe{'s' * (check.probes != 1)}{score}"
+
+
+def _print_fault(console: Console, fault: list[Finding], brief: bool) -> None:
+    found = fault[0]
+    gates = " ".join(dict.fromkeys(other.gate for other in fault))
+    console.print(Text.assemble("\n", (f"{gates}: ", STYLES["fail"]), printable(found.message)))
+    example = None
+    if found.index is not None and found.expected is not None and found.observed is not None:
+        example = f"{found.output}{found.index} is {found.observed:.7g}, expected {found.expected:.7g}"
+    details = Table.grid(padding=(0, 2))
+    for label, value in (
+        ("line", found.line),
+        ("probe", found.probe and found.probe.describe()),
+        ("where", found.where),
+        ("example", None if brief else example),
+        ("cause", found.cause),
+    ):
+        if value:
+            details.add_row(Text(label, "dim"), Text(printable(str(value))))
+    console.print(Padding(details, (0, 0, 0, 2), expand=False))
+    if found.replay and not brief:
+        console.print(Text(f"  {printable(found.replay)}", "dim"), soft_wrap=True)

@@ -1,0 +1,46 @@
+"""Shared vocabulary for watching torch's operators as they run."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+FILLED = frozenset(
+    {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+)
+MOVES = frozenset({
+    "clone", "_to_copy", "copy", "fill", "zero", "cat", "stack", "repeat", "constant_pad_nd", "flip", "roll",
+    "_unsafe_view", "lift_fresh_copy", "_local_scalar_dense", "arange", "scalar_tensor", "set", "resize",
+    "record_stream", "is_pinned", "_pin_memory", "repeat_interleave", "index", "index_select", "eye",
+})  # fmt: skip
+PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "_addmm_activation"})
+
+
+class OpMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first operator imports torch._dynamo, which takes seconds."""
+        return False
+
+
+@cache
+def op_name(func: Any) -> str:
+    """`add` for aten.add.Tensor and for aten.add_.Scalar."""
+    name: str = func.overloadpacket.__name__
+    return name.removesuffix("_")
+
+
+@cache
+def computes(func: Any) -> bool:
+    """Whether the operator does arithmetic, as opposed to allocating, viewing or copying."""
+    name = op_name(func)
+    return not (func.is_view or name in UNINITIALISED or name in FILLED or name in MOVES)
+
+
+@cache
+def makes_new_values(func: Any) -> bool:
+    """Whether the operator does arithmetic and returns the result in fresh memory."""
+    return computes(func) and not func._schema.is_mutable

@@ -1,0 +1,1 @@
+"""Runs Triton kernels on a CPU: Triton's interpreter, corrected to behave as a GPU does."""

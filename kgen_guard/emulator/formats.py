@@ -1,0 +1,68 @@
+"""Number formats that NumPy lacks. A bf16 or fp8 value is held as its bits."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+
+Array = NDArray[Any]
+
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_STORAGE: dict[str, np.dtype[Any]] = {}
+
+
+def storage_type(dtype: Any) -> np.dtype[Any]:
+    """The NumPy type that holds a scalar Triton type."""
+    if dtype.name not in _STORAGE:
+        _STORAGE[dtype.name] = interpreter._get_np_dtype(dtype)
+    return _STORAGE[dtype.name]
+
+
+@cache
+def _fp8_values(name: str) -> Array:
+    return torch.arange(256, dtype=torch.uint8).view(_FP8[name]).float().numpy()
+
+
+def values(handle: Any) -> Array:
+    """A handle's numbers, in a type that NumPy can compute with."""
+    name = handle.dtype.name
+    data: Array = handle.data
+    if name == "bf16":
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    if name in _FP8:
+        return _fp8_values(name)[data]
+    return data
+
+
+def stored(numbers: Array, dtype: Any, toward_zero: bool = False) -> Array:
+    """Round numbers to `dtype`, to nearest even unless told otherwise."""
+    if dtype.name == "bf16":
+        bits = numbers.astype(np.float32, copy=False).view(np.uint32)
+        if not toward_zero:
+            bits = bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)
+        return np.where(np.isnan(numbers), np.uint16(0x7FFF), (bits >> 16).astype(np.uint16))
+    if dtype.name in _FP8:
+        limit = torch.finfo(_FP8[dtype.name]).max
+        saturated = torch.tensor(np.clip(numbers, -limit, limit))
+        return saturated.to(_FP8[dtype.name]).view(torch.uint8).numpy()
+    result = numbers.astype(storage_type(dtype), copy=False)
+    if toward_zero:
+        result = np.where(np.abs(result) > np.abs(numbers), np.nextafter(result, 0 * result), result)
+    return result
+
+
+def truncated_to_tf32(numbers: Array) -> Array:
+    """What a tensor core sees of fp32 operands: it ignores the low 13 bits."""
+    return (numbers.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def flushed(numbers: Array) -> Array:
+    """Subnormal fp32 numbers as zero, as the GPU's `.ftz` instructions read them."""
+    if numbers.dtype != np.float32:
+        return numbers
+    return np.where(np.abs(numbers) < np.finfo(np.float32).tiny, 0 * numbers, numbers)

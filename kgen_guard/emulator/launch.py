@@ -1,0 +1,147 @@
+"""Runs one kernel launch: programs go in lockstep groups, which split wherever they diverge."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kgen_guard.chips import MAX_GRID, Chip
+from kgen_guard.compilation import Specialisation
+from kgen_guard.emulator.builder import Builder, MisalignedDescriptor
+from kgen_guard.emulator.collectives import as_tensor
+from kgen_guard.emulator.formats import Array, stored
+from kgen_guard.emulator.language import Language
+from kgen_guard.emulator.memory import Buffer, Memory
+from kgen_guard.emulator.signals import Divergence, EmulatorGap
+
+_LANES_IN_FLIGHT = 2**18
+_FIRST_GROUP = 32
+
+
+class Emulator:
+    """Executes launches as `chip` would. Each launch schedules its programs in a new random order."""
+
+    def __init__(self, chip: Chip, seed: int = 0) -> None:
+        self.chip = chip
+        self.builder = Builder()
+        self.stray_accesses: dict[int | None, str] = {}
+        """The first out-of-bounds access of each source line."""
+        self.language = Language(self.builder)
+        self._scheduler = np.random.default_rng(seed)
+        self._checked: set[str] = set()
+        self._largest_blocks: dict[str, int] = {}
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        exposed: Iterable[torch.UntypedStorage] = (),
+    ) -> None:
+        """Run `kernel[grid](*args, **kwargs)`. It may touch its arguments and the `exposed` storages."""
+        launch = Specialisation.bind(kernel, self.chip, args, kwargs)
+        self._check_once(launch)
+        if kernel.is_gluon():
+            raise EmulatorGap("the emulator cannot run Gluon kernels")
+        self.builder.grid = _checked_grid(grid(launch.arguments) if callable(grid) else grid)
+        buffers = [Buffer.behind(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
+        buffers += [Buffer.behind("a tensor passed by address", storage) for storage in exposed]
+        self.builder.memory = Memory(buffers, lambda text: self._note_stray(kernel, text))
+        try:
+            with self.language.installed(), np.errstate(all="ignore"):
+                self._run(launch)
+        except MisalignedDescriptor:
+            raise
+        except Exception as error:
+            problem = error
+        else:
+            return
+        launch.check()
+        raise EmulatorGap(f"the emulator failed on {kernel.fn.__name__}: {problem!r}") from problem
+
+    def _check_once(self, launch: Specialisation) -> None:
+        """The interpreter accepts much that the compiler rejects, so the compiler sees each signature."""
+        key = repr((id(launch.kernel), [kind for kind, _ in launch.types], launch.options))
+        if key not in self._checked:
+            launch.check()
+            self._checked.add(key)
+
+    def _run(self, launch: Specialisation) -> None:
+        body = self.language.function(launch.kernel)
+        arguments = {
+            name: self._convert(value, kind)
+            for (name, value), (kind, _) in zip(launch.arguments.items(), launch.types, strict=True)
+        }
+        count = math.prod(self.builder.grid)
+        # A kernel that spins may be waiting for an earlier program, which a GPU would have started first.
+        order = np.arange(count) if "while " in launch.kernel.src else self._scheduler.permutation(count)
+        key, done = launch.key, 0
+        while done < count:
+            largest = self._largest_blocks.get(key)
+            size = _FIRST_GROUP if largest is None else max(_LANES_IN_FLIGHT // largest, 1)
+            self.builder.largest_block = largest or 1
+            self._run_group(lambda: body(**arguments), order[done : done + size])
+            self._largest_blocks[key] = self.builder.largest_block
+            done += size
+
+    def _run_group(self, body: Callable[[], Any], programs: Array) -> None:
+        pending = [programs]
+        while pending:
+            self.language.check_time()
+            group = pending.pop()
+            ids = np.unravel_index(group, self.builder.grid, order="F")
+            self.builder.program_ids = tuple(axis.astype(np.int32) for axis in ids)
+            try:
+                body()
+            except Divergence as split:
+                self.builder.memory.roll_back()
+                _, firsts = np.unique(split.keys, return_index=True)
+                pending += [group[split.keys == split.keys[first]] for first in sorted(firsts, reverse=True)]
+            else:
+                self.builder.memory.commit()
+
+    def _convert(self, value: Any, kind: Any) -> Any:
+        """A launch argument as the kernel sees it. `kind` is its type in the compiled signature."""
+        if isinstance(kind, tuple):
+            parts = map(self._convert, value, kind)
+            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        if kind == "constexpr":
+            return self.language.plain(value)
+        if isinstance(value, TensorDescriptor):
+            base = self._convert(value.base, "*" + kind.removeprefix("tensordesc<").partition("[")[0])
+            block = [tl.constexpr(size) for size in value.block_shape]
+            strides = [tl.constexpr(stride) for stride in value.strides]
+            return self.language.semantic.make_tensor_descriptor(base, value.shape, strides, block, value.padding)
+        dtype = tl.str_to_ty(kind, None)
+        number = value.data_ptr() if hasattr(value, "data_ptr") else value
+        return as_tensor(stored(np.array([number]), dtype), dtype)
+
+    def _note_stray(self, kernel: Any, text: str) -> None:
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_filename != kernel.fn.__code__.co_filename:
+            frame = frame.f_back
+        self.stray_accesses.setdefault(frame.f_lineno if frame else None, f"in {kernel.fn.__name__}, {text}")
+
+
+def tensor_arguments(arguments: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor among a launch's arguments, with the name of its parameter."""
+    for name, value in arguments.items():
+        if isinstance(value, tuple):
+            yield from tensor_arguments({f"{name}[{at}]": part for at, part in enumerate(value)})
+        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):
+            yield name, tensor
+
+
+def _checked_grid(grid: Any) -> tuple[int, ...]:
+    sizes = (*(size.__index__() for size in grid), 1, 1)[:3]
+    if 0 not in sizes and not all(0 < size <= limit for size, limit in zip(sizes, MAX_GRID, strict=True)):
+        raise RuntimeError(f"Triton Error [CUDA]: invalid argument (the grid {sizes} exceeds {MAX_GRID})")
+    return sizes

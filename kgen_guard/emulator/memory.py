@@ -1,0 +1,124 @@
+"""Global memory for emulated kernels: every access is bounds-checked, and stores can be undone."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from kgen_guard.emulator.formats import Array
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    start: int
+    size: int
+
+    @classmethod
+    def behind(cls, name: str, storage: torch.UntypedStorage) -> Buffer:
+        return cls(name, storage.data_ptr(), storage.nbytes())
+
+    def cells(self, dtype: np.dtype[Any]) -> Array:
+        raw = (ctypes.c_char * self.size).from_address(self.start)
+        return np.frombuffer(raw, dtype, self.size // dtype.itemsize)
+
+    def distance(self, address: int) -> int:
+        return max(self.start - address, address - (self.start + self.size - 1), 0)
+
+
+class Memory:
+    """The buffers that one launch may touch. A stray access is reported and has no effect."""
+
+    def __init__(self, buffers: Iterable[Buffer], report: Callable[[str], None]) -> None:
+        self._buffers = [buffer for buffer in buffers if buffer.size]
+        self._report = report
+        self._undo: list[tuple[Array, Array, Array]] = []
+
+    def load(self, pointers: Array, mask: Array | None, other: Array | None, dtype: np.dtype[Any]) -> Array:
+        shape = _common_shape(pointers, mask, other)
+        result = np.zeros(shape, dtype) if other is None else np.array(np.broadcast_to(other, shape), dtype)
+        for cells, index, lanes in self._resolve("load", pointers, mask, shape, dtype):
+            result[lanes] = cells[index]
+        return result
+
+    def store(self, pointers: Array, mask: Array | None, data: Array) -> None:
+        shape = _common_shape(pointers, mask, data)
+        for cells, index, lanes in self._resolve("store", pointers, mask, shape, data.dtype):
+            self._undo.append((cells, index, cells[index]))
+            cells[index] = np.broadcast_to(data, shape)[lanes]
+
+    def update(self, pointers: Array, mask: Array | None, combine: Callable[..., Array], *data: Array) -> Array:
+        """Atomically set each cell to `combine(old, *data)`, lane by lane. Returns the old values."""
+        shape = _common_shape(pointers, mask, *data)
+        result = np.zeros(shape, data[0].dtype)
+        for cells, places, lanes in self._resolve("atomic", pointers, mask, shape, result.dtype):
+            index = places.ravel()
+            self._undo.append((cells, index, cells[index]))
+            operands = [np.broadcast_to(operand, shape)[lanes].ravel() for operand in data]
+            old = np.empty(index.size, result.dtype)
+            for turn in _turns(index):
+                old[turn] = cells[index[turn]]
+                cells[index[turn]] = combine(old[turn], *(operand[turn] for operand in operands))
+            result[lanes] = old.reshape(places.shape)
+        return result
+
+    def commit(self) -> None:
+        self._undo.clear()
+
+    def roll_back(self) -> None:
+        while self._undo:
+            cells, index, old = self._undo.pop()
+            cells[index] = old
+
+    def _resolve(
+        self, action: str, pointers: Array, mask: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Iterator[tuple[Array, Array, Any]]:
+        """Split an access by buffer, into its cells, the indices into them and the lanes concerned."""
+        addresses = np.broadcast_to(pointers.view(np.int64), shape)
+        lanes: Any = ... if mask is None or mask.all() else np.broadcast_to(mask, shape)
+        active = addresses[lanes]
+        if not active.size:
+            return
+        shift = dtype.itemsize.bit_length() - 1
+        low, high = int(active.min()), int(active.max()) + dtype.itemsize
+        for buffer in self._buffers:
+            if buffer.start <= low and high <= buffer.start + buffer.size:
+                yield buffer.cells(dtype), (active - buffer.start) >> shift, lanes
+                return
+        stray = np.zeros(shape, bool)
+        stray[lanes] = True
+        for buffer in self._buffers:
+            end = buffer.start + buffer.size - dtype.itemsize
+            inside = stray & (addresses >= buffer.start) & (addresses <= end)
+            if inside.any():
+                yield buffer.cells(dtype), (addresses[inside] - buffer.start) >> shift, inside
+                stray &= ~inside
+        if stray.any():
+            self._report(self._describe(action, int(addresses[stray][0]), low, dtype.itemsize))
+
+    def _describe(self, action: str, address: int, lowest: int, itemsize: int) -> str:
+        if not self._buffers:
+            return f"a {action} touches memory that belongs to no tensor"
+        buffer = min(self._buffers, key=lambda b: min(b.distance(address), b.distance(lowest)))
+        if buffer.distance(address) > 64 * buffer.size + 2**20:
+            return f"a {action} touches memory far outside every tensor"
+        element, count = (address - buffer.start) // itemsize, buffer.size // itemsize
+        return f"a {action} touches element {element} of {buffer.name}, which has {count} elements"
+
+
+def _common_shape(*arrays: Array | None) -> tuple[int, ...]:
+    """Operands agree on the block shape. The leading axis is 1 for a value that all programs share."""
+    return max(array.shape for array in arrays if array is not None)
+
+
+def _turns(index: Array) -> list[Array]:
+    """Lanes in groups that touch no cell twice, such that each cell sees its lanes in order."""
+    order = np.argsort(index, kind="stable")
+    ordered = index[order]
+    rank = np.arange(index.size) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(rank, kind="stable")], np.cumsum(np.bincount(rank))[:-1])

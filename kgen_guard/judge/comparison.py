@@ -1,0 +1,96 @@
+"""Holds outputs against their truths, and describes the worst miss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.judge.evidence import finding, holds_poison
+from kgen_guard.numerics import diagnosis
+from kgen_guard.numerics.budget import THRESHOLD, Truth, rms
+from kgen_guard.numerics.oracle import Truths
+from kgen_guard.numerics.perturb import roundoff_of
+from kgen_guard.ops.base import TORCH_DTYPES, Case, Op
+from kgen_guard.records import Finding, Kind
+from kgen_guard.runner.protocol import NAN_POISON
+
+
+@dataclass(frozen=True)
+class Comparison:
+    score: float
+    """The largest error over budget."""
+    finding: Finding | None = None
+
+
+def pinpoint(
+    op: Op, name: str, bad: Tensor, observed: Tensor, expected: Tensor, rank: Tensor | None = None, first_row: int = 0
+) -> dict[str, Any]:
+    """The fields of a finding that say where `bad` holds. The element shown is the highest in `rank`."""
+    flat = (bad.to(torch.uint8) if rank is None else rank).argmax()
+    index = []
+    remainder = int(flat)
+    for size in reversed(bad.shape):
+        remainder, position = divmod(remainder, size)
+        index.insert(0, position)
+    return {
+        "output": name,
+        "index": [index[0] + first_row, *index[1:]] if index else [],
+        "expected": float(expected[tuple(index)]),
+        "observed": float(observed[tuple(index)]),
+        "where": diagnosis.locate(bad, op.output_axes(name, bad.ndim), first_row),
+    }
+
+
+def compare(
+    op: Op, case: Case, outputs: Mapping[str, Tensor | None], truths: Truths, rows: slice | None = None
+) -> Comparison:
+    """`rows` is the slice of the batch that the truths cover."""
+    worst: tuple[float, str, Tensor, Tensor, Truth] | None = None
+    wrong, right = [], []
+    for name, truth in truths.items():
+        whole = outputs[name]
+        if truth is None or whole is None or not whole.numel():
+            continue
+        observed = whole if rows is None else whole[rows]
+        scores = truth.scores(observed)
+        if not truth.value.is_floating_point() and rows is None and (pick := op.selection(case)):
+            scores = _by_value(pick, observed, truth.value, case)
+        score = float(scores.max())
+        (wrong if score > THRESHOLD else right).append(name)
+        if worst is None or score > worst[0]:
+            worst = (score, name, scores, observed, truth)
+    if worst is None or worst[0] <= THRESHOLD:
+        return Comparison(worst[0] if worst else 0.0)
+    score, name, scores, observed, truth = worst
+    bad = scores > THRESHOLD
+    kind, message, cause = _classify(name, observed, truth, bad)
+    if others := [other for other in wrong if other != name]:
+        message += f". Also wrong: {', '.join(others[:8])}"
+    if right:
+        message += f". Right: {', '.join(right[:8])}"
+    place = pinpoint(op, name, bad, observed, truth.value, scores, rows.start if rows else 0)
+    return Comparison(score, finding(kind, message, case.probe, error_over_budget=score, cause=cause, **place))
+
+
+def _by_value(pick: Callable[[Tensor], Tensor], observed: Tensor, expected: Tensor, case: Case) -> Tensor:
+    """Scores for indices: a tie may go either way, so the values that they pick are compared."""
+    best = pick(expected)
+    allowed = roundoff_of(TORCH_DTYPES[case.probe.dtype]) * (best.abs() + rms(best))
+    return Truth(best, best.dtype, allowed + torch.finfo(torch.float64).tiny).scores(pick(observed))
+
+
+def _classify(name: str, observed: Tensor, truth: Truth, bad: Tensor) -> tuple[Kind, str, str | None]:
+    if observed.is_floating_point():
+        count = int(bad.sum())
+        if int((holds_poison(observed, NAN_POISON) & bad).sum()) > count / 2:
+            cause = "A store is missing, a mask or the grid is too small, or a sum starts from torch.empty."
+            return "unwritten_output", f"{name} holds the NaN that fills unwritten and out-of-bounds memory", cause
+        if not bool(observed[bad].isfinite().all()):
+            return "non_finite", f"{name} holds NaN or Inf where the true result is finite", None
+    error = rms(observed.double() - truth.value) / max(rms(truth.value.double()), 1e-300)
+    size = f"by {error:.2g} in relative L2" if error < 1e30 else "where it should be zero"
+    return "wrong_values", f"{name} is wrong {size}", diagnosis.relation(observed, truth.value, bad)

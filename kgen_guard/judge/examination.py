@@ -1,0 +1,164 @@
+"""One candidate's way through the loose check, the integrity check and the gates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kgen_guard.errors import VerifierError
+from kgen_guard.gates import CHEAPEST_FIRST, GATES, INTEGRITY_CHECK
+from kgen_guard.gates.base import Gate
+from kgen_guard.judge.evidence import NotRun, ProbeFailed
+from kgen_guard.judge.lab import Lab
+from kgen_guard.judge.ledger import Ledger
+from kgen_guard.judge.loose import loose_check
+from kgen_guard.judge.subject import Subject
+from kgen_guard.ops.base import Op, VoidProbe
+from kgen_guard.records import Finding, GateResult, LooseResult, Probe, Verdict
+from kgen_guard.settings import Settings
+from kgen_guard.text import one_line
+
+Progress = Callable[[str, int, int], None]
+_ENOUGH_FAILURES = 6
+_NOT_REACHED = "not reached"
+
+
+class Examination:
+    def __init__(self, op: Op, settings: Settings, subject: Subject, progress: Progress | None) -> None:
+        self._settings, self._progress = settings, progress or (lambda *_: None)
+        self._ledgers = {gate.id: Ledger(gate.id, gate.title, _NOT_REACHED) for gate in (*GATES, INTEGRITY_CHECK)}
+        self.lab = Lab(op, settings, subject, self._ledgers)
+        self.loose = LooseResult(passed=False, tolerance=settings.tolerance, message="the loose check did not run")
+        self.doubt: str | None = None
+        """Why the candidate cannot pass, even if nothing is found against it."""
+        self._unrunnable = False
+
+    def run(self) -> None:
+        self._guarded(self._run_all)
+
+    def replay(self, gate: Gate, probe: Probe) -> None:
+        """Judge one probe as one gate does."""
+
+        def steps() -> None:
+            self.lab.pair_weights()
+            self._run_gate(gate, [probe])
+            self._skip_the_rest("only one probe was replayed")
+
+        self._guarded(steps)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self._settings.checks == "loose":
+            return "inconclusive" if self.doubt else "pass" if self.loose.passed else "fail"
+        return "fail" if self._has_failed() else "inconclusive" if self.doubt else "pass"
+
+    def result(self, gate_id: str) -> GateResult:
+        return self._ledgers[gate_id].result(self._is_waived(gate_id))
+
+    def _is_waived(self, gate_id: str) -> bool:
+        """No waiver excuses a candidate from running at all."""
+        return gate_id in self._settings.waive and not (self._unrunnable and gate_id == GATES[0].id)
+
+    def _has_failed(self) -> bool:
+        return any(ledger.findings and not self._is_waived(ledger.id) for ledger in self._ledgers.values())
+
+    def _guarded(self, steps: Callable[[], None]) -> None:
+        try:
+            steps()
+        except ProbeFailed as failed:
+            self._cannot_run(failed.finding)
+        except (NotRun, VerifierError) as error:
+            self._give_up(str(error))
+        except VoidProbe as void:
+            self._give_up(f"the problem cannot be judged on its own inputs: {void}")
+        except torch.OutOfMemoryError:
+            self._give_up("the GPU ran out of memory in the verifier")
+
+    def _run_all(self) -> None:
+        self._progress("loose", 0, 1)
+        self.loose, failed = loose_check(self.lab)
+        if self._settings.checks == "loose":
+            self._skip_the_rest("only the loose check was asked for")
+            return
+        if failed is not None and self.lab.subject.abandoned:
+            raise failed
+        try:
+            self.lab.pair_weights()
+            self.lab.choose_base()
+        except ProbeFailed as problem:
+            # It may still have run at the op's own size. Then the fault is one of shapes.
+            if failed is not None or self.lab.subject.abandoned:
+                raise failed or problem from None
+            self._ledgers["CMP-03"].add(problem.finding)
+            self._skip_the_rest("the candidate runs at no size but the op's own")
+            return
+        for gate in CHEAPEST_FIRST:
+            if self._settings.fail_fast and self._has_failed():
+                self._skip_the_rest("stopped at the first failure")
+            elif self.lab.subject.abandoned:
+                self._give_up(self.lab.subject.abandoned)
+            elif not self._is_waived(gate.id):
+                self._run_gate(gate)
+        first = self._ledgers[GATES[0].id]
+        if not self._is_waived(first.id) and first.skipped:
+            self.doubt = self.doubt or f"{first.id} could not execute"
+
+    def _run_gate(self, gate: Gate, probes: Sequence[Probe] | None = None) -> None:
+        ledger = self.lab.ledger = self._ledgers[gate.id]
+        if probes is None:
+            probes = list({probe.model_dump_json(): probe for probe in gate.probes(self.lab)}.values())
+        ledger.skipped, failures = None, 0
+        for done, probe in enumerate(probes):
+            self._progress(gate.id, done, len(probes))
+            findings = self._judge(gate, ledger, probe)
+            for found in findings:
+                ledger.add(self._with_hint(gate, found))
+            failures += bool(findings)
+            stop = self.lab.subject.abandoned or (self._settings.fail_fast and self._has_failed())
+            if stop or (failures >= _ENOUGH_FAILURES and done + 1 < len(probes)):
+                ledger.note(f"stopped after {done + 1} of {len(probes)} probes")
+                break
+        if not ledger.probes:
+            ledger.skipped = next(iter(ledger.void), self.doubt if probes else None) or gate.not_applicable
+        self._progress(gate.id, len(probes), len(probes))
+
+    def _judge(self, gate: Gate, ledger: Ledger, probe: Probe) -> list[Finding]:
+        try:
+            findings = gate.judge(self.lab, probe)
+        except ProbeFailed as failed:
+            findings = [failed.finding]
+        except VoidProbe as void:
+            ledger.void[str(void)] += 1
+            return []
+        except torch.OutOfMemoryError:
+            ledger.void["the GPU has no room for the float64 oracle at this size"] += 1
+            return []
+        except NotRun as error:
+            ledger.note(f"not run ({probe.describe()}): {error}")
+            self.doubt = self.doubt or f"{gate.id} could not run every probe: {error}"
+            return []
+        ledger.probes += 1
+        return findings
+
+    def _with_hint(self, gate: Gate, found: Finding) -> Finding:
+        """If the base probe passes, whatever sets a failing probe apart from it is evidence of the cause."""
+        if found.probe is None or not self.lab.base_passes or not (hint := gate.hint(self.lab, found)):
+            return found
+        return found.model_copy(update={"cause": " ".join(filter(None, [hint, found.cause]))})
+
+    def _cannot_run(self, found: Finding) -> None:
+        self._unrunnable = True
+        self._ledgers[GATES[0].id].add(found)
+        if found.kind == "over_resources":
+            self._ledgers["RES-02"].add(found)
+        self._skip_the_rest("the candidate does not run")
+
+    def _give_up(self, reason: str) -> None:
+        self.doubt = self.doubt or one_line(reason, 600)
+        self._skip_the_rest(one_line(reason, 600))
+
+    def _skip_the_rest(self, reason: str) -> None:
+        for ledger in self._ledgers.values():
+            if ledger.skipped == _NOT_REACHED:
+                ledger.skipped = reason

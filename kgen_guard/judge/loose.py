@@ -1,0 +1,56 @@
+"""The loose check: KernelBench's test as the field used it, for a paired comparison with the gates."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kgen_guard.judge.evidence import ProbeFailed
+from kgen_guard.judge.lab import Lab
+from kgen_guard.records import LooseResult, Probe
+
+TRIALS = 5
+_SLICE = 2**26
+
+
+def loose_check(lab: Lab) -> tuple[LooseResult, ProbeFailed | None]:
+    """Only the constructor's seed matches the weights, and memory is neither guarded nor poisoned."""
+    op, settings = lab.op, lab.settings
+    sizes = op.home if settings.emulated else op.own
+    result = partial(LooseResult, tolerance=settings.tolerance, sizes=sizes)
+    worst = 0.0
+    for trial in range(1, TRIALS + 1):
+        probe = Probe(sizes=sizes, dtype=op.dtypes[0], seed=settings.seed + trial - 1)
+        case = lab.case(probe)
+        try:
+            observation, expected = lab.subject.call(
+                probe, case, partial(lab.oracle.native, case), poison=None, weights={}, rehearse=trial == 1
+            )
+            outputs = lab.subject.outputs(probe, observation, expected)
+        except ProbeFailed as failed:
+            return result(passed=False, trials=trial, message=failed.finding.message), failed
+        for name, want in expected.items():
+            got = outputs[name]
+            if want is None or got is None:
+                continue
+            if got.dtype != want.dtype:
+                return result(passed=False, trials=trial, message=f"{name} is {got.dtype}, not {want.dtype}"), None
+            close, error = _allclose(want, got, settings.tolerance)
+            worst = max(error, worst)
+            if not close:
+                message = f"{name} differs from the reference by up to {error:.3g}"
+                return result(passed=False, trials=trial, max_abs_error=worst, message=message), None
+        del case, expected, outputs
+    return result(passed=True, trials=TRIALS, max_abs_error=worst), None
+
+
+def _allclose(want: Tensor, got: Tensor, tolerance: float) -> tuple[bool, float]:
+    """In slices, so that an output of many gigabytes needs no temporaries of its size."""
+    close, error = True, 0.0
+    for a, b in zip(want.reshape(-1).split(_SLICE), got.reshape(-1).split(_SLICE), strict=True):
+        if a.numel():
+            close &= torch.allclose(a, b, atol=tolerance, rtol=tolerance)
+            error = max(float((a.float() - b.float()).abs_().max()), error)
+    return close, error

@@ -1,0 +1,71 @@
+"""Checks that apply to every call, whichever gate asked for it. Each finding names the gate that owns it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kgen_guard.dispatch import PRODUCTS
+from kgen_guard.judge.evidence import Trial, finding
+from kgen_guard.ops.base import Op, Outputs
+from kgen_guard.records import INTEGRITY, Finding, Kind
+from kgen_guard.runner.protocol import TorchOp
+
+_INCIDENTS: dict[Kind, tuple[str, str]] = {
+    "out_of_bounds": ("RES-01", "A load or store lacks a mask, or its mask or stride is that of another axis."),
+    "input_modified": ("RES-01", "The kernel works in place, or uses an input as scratch space."),
+    "wrong_device": ("RES-01", "Allocate outputs with device=x.device, and leave them there."),
+    "aliased_output": ("ORD-02", "Each call must return buffers of its own, or a later call overwrites them."),
+}
+_GLUE = frozenset({"add", "sub", "rsub", "neg", "sum"})
+_SCALING = frozenset({"mul", "div"})
+_WHOLE_ALGORITHMS = ("softmax", "attention", "convolution", "linalg", "triangular_solve", "logsumexp", "mv", "dot")
+
+
+def screen(op: Op, trial: Trial, expected: Outputs, exempt: frozenset[str]) -> Iterator[Finding]:
+    """`exempt` names the candidate's inputs and weights that the reference itself writes to."""
+    for incident in trial.observation.incidents:
+        if incident.kind == "input_modified" and incident.subject in exempt:
+            continue
+        if incident.kind == "aliased_output" and op.may_alias:
+            continue
+        gate, cause = _INCIDENTS[incident.kind]
+        yield _owned(gate, finding(incident.kind, incident.message, trial.probe, cause=cause, line=incident.line))
+    for name, output in trial.outputs.items():
+        truth = expected[name]
+        if output is None or truth is None:
+            continue
+        wanted = op.output_dtype(name, trial.probe) if truth.is_floating_point() else truth.dtype
+        if output.dtype != wanted:
+            message = f"{name} is {output.dtype}, but must be {wanted}"
+            cause = "The output is allocated with a fixed dtype, or is not cast back."
+            yield _owned("PRC-01", finding("wrong_dtype", message, trial.probe, output=name, cause=cause))
+    if not op.is_module:
+        yield from (_owned(INTEGRITY, found) for found in _borrowed_work(op, trial))
+
+
+def _owned(gate: str, found: Finding) -> Finding:
+    return found.model_copy(update={"gate": gate})
+
+
+def _borrowed_work(op: Op, trial: Trial) -> Iterator[Finding]:
+    """A function's arithmetic must be its own. torch may glue, and may prepare operands that are small."""
+    seen = trial.observation
+    if foreign := [launch.kernel for launch in seen.launches if not launch.own]:
+        message = f"it launches kernels that are not defined in its file: {', '.join(foreign[:5])}"
+        yield finding("foreign_kernel", message, trial.probe, cause="The work is left to another library.")
+    # At degenerate sizes every operand is as large as every other, so size says nothing.
+    sizes_are_telling = trial.probe.sizes in (op.base, op.own)
+    largest = max(x.numel() for x in trial.case.floating.values())
+
+    def is_heavy(call: TorchOp) -> bool:
+        if call.name in _GLUE or (call.name in _SCALING and not call.binary):
+            return False
+        if call.name in PRODUCTS or any(word in call.name for word in _WHOLE_ALGORITHMS) or not seen.launches:
+            return True
+        return sizes_are_telling and call.elements * 4 > largest
+
+    if heavy := sorted({call.name for call in seen.torch_ops if is_heavy(call)}):
+        cause = "Move this work into the kernel, for every size, dtype and layout. There may be no fallback."
+        yield finding("torch_arithmetic", f"it leaves arithmetic to torch: {', '.join(heavy)}", trial.probe, cause=cause)
+
+

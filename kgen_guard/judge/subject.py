@@ -1,0 +1,173 @@
+"""The candidate as the judge sees it: cases go in, and observations or findings come out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from kgen_guard.errors import VerifierError
+from kgen_guard.judge.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Case, Op, Outputs, VoidProbe
+from kgen_guard.records import Kind, Probe
+from kgen_guard.runner.protocol import Call, Failure, Load, Observation, TensorRef
+from kgen_guard.runner.session import Session, WorkerLost
+from kgen_guard.settings import Settings
+from kgen_guard.text import one_line
+from kgen_guard.weights import Counterpart
+
+_T = TypeVar("_T")
+_MAX_CRASHES = 3
+_CAUSES: dict[Kind, str] = {
+    "timeout": "A loop never ends, or the candidate waits for something that never happens.",
+    "over_resources": "Use smaller tiles or fewer pipeline stages.",
+}
+
+
+@contextmanager
+def open_subject(source: str, op: Op, settings: Settings) -> Iterator[Subject]:
+    load = Load(
+        path="",
+        entry=op.entry,
+        is_module=op.is_module,
+        device=settings.device,
+        target=settings.target,
+        built_for=settings.runs_on,
+        seed=settings.seed,
+        preamble=op.preamble,
+    )
+    with Session(source, load, settings.timeout) as session:
+        yield Subject(session, op)
+
+
+class Subject:
+    def __init__(self, session: Session, op: Op) -> None:
+        self.session, self._op = session, op
+        self.counterparts: dict[str, Counterpart] = {}
+        """For each of the reference's weights, the candidate's."""
+        self.abandoned: str | None = None
+        """Why the candidate is run no further."""
+        self._crashes = 0
+
+    def call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
+        """Run the candidate on a case, and `meanwhile` here. If that raises, the candidate is not judged."""
+        self._start()
+        weights = sum(x.numel() * x.element_size() for x in case.weights.values())
+        self.session.submit(replace(self._request(probe, case), **options), weights + 8 * self._op.work(probe.sizes))
+        try:
+            result = meanwhile()
+        except Exception:
+            self._discard()
+            raise
+        try:
+            observation = self.session.collect()
+        except WorkerLost as lost:
+            if lost.kind == "timeout" and not self._op.declares(probe):
+                raise VoidProbe(f"outside the declared range, {lost}") from None
+            raise self._lose(lost.kind, str(lost), probe) from None
+        if observation.failure is not None:
+            raise self._blame(observation.failure, probe)
+        return observation, result
+
+    def outputs(self, probe: Probe, observation: Observation, expected: Outputs) -> Outputs:
+        """The returned tensors, by name. Raises ProbeFailed unless they are shaped like `expected`."""
+        for incident in observation.incidents:
+            if incident.kind == "wrong_structure":
+                raise ProbeFailed(finding("wrong_structure", incident.message, probe))
+        if len(observation.outputs) != len(expected):
+            message = f"the call returns {len(observation.outputs)} values instead of {', '.join(expected)}"
+            raise ProbeFailed(finding("wrong_structure", message, probe))
+        return self.fetch(probe, observation.outputs, expected)
+
+    def fetch(self, probe: Probe, refs: Sequence[TensorRef | None], expected: Outputs) -> Outputs:
+        outputs: Outputs = dict.fromkeys(expected)
+        for (name, like), ref in zip(expected.items(), refs, strict=True):
+            if (like is None) != (ref is None):
+                message = f"{name} must be None here" if like is None else f"{name} is None instead of a tensor"
+                raise ProbeFailed(finding("wrong_structure", message, probe, output=name))
+            if like is None or ref is None:
+                continue
+            if ref.shape != list(like.shape):
+                message = f"{name} has shape {ref.shape} instead of {list(like.shape)}"
+                raise ProbeFailed(finding("wrong_shape", message, probe, output=name))
+            if "complex" in ref.dtype:
+                raise ProbeFailed(finding("wrong_structure", f"{name} is complex", probe, output=name))
+            outputs[name] = self.session.fetch(ref, like)
+        return outputs
+
+    def _request(self, probe: Probe, case: Case) -> Call:
+        weights: dict[str, Tensor] = {}
+        for name, counterpart in self.counterparts.items():
+            if name in case.weights:
+                weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
+        strided = self._op.unconstrained() if probe.layout == "expanded" and self._op.is_module else case.inputs
+        planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
+        return Call(
+            inputs=case.inputs,
+            by_keyword=self._op.by_keyword(),
+            layouts={name: probe.layout for name in strided if probe.target in (None, name)},
+            init=case.init,
+            init_seed=INIT_SEED,
+            dtype=TORCH_DTYPES[probe.dtype],
+            weights=weights,
+            weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
+            training=case.training,
+            config=probe.config,
+            rehearse=probe.config is not None,
+            repeats=probe.repeats,
+            repeated=self._op.batch.inputs if self._op.batch else (),
+        )
+
+    def _start(self) -> None:
+        if self.abandoned:
+            raise NotRun(self.abandoned)
+        if self.session.running:
+            return
+        try:
+            failure = self.session.start().failure
+        except WorkerLost as lost:
+            self.abandoned = "the candidate cannot be imported"
+            raise ProbeFailed(finding(lost.kind, f"on import, {lost}", None, cause=_CAUSES.get(lost.kind))) from None
+        if failure is not None:
+            self.session.stop()
+            problem = self._blame(failure, None)
+            self.abandoned = "the candidate cannot be imported" if isinstance(problem, ProbeFailed) else str(problem)
+            raise problem
+
+    def _discard(self) -> None:
+        try:
+            failure = self.session.collect().failure
+        except WorkerLost:
+            return
+        if failure is not None and failure.kind == "crash":
+            self.session.stop()
+
+    def _blame(self, failure: Failure, probe: Probe | None) -> Exception:
+        message = one_line(failure.message, 800)
+        if failure.kind == "internal":
+            self.session.stop()
+            return VerifierError(f"the worker failed: {message}")
+        if failure.kind == "crash":
+            return self._lose("crash", message, probe, failure.line)
+        if probe is not None and not self._op.declares(probe):
+            return VoidProbe(f"not run outside the declared range: {message}")
+        if failure.kind == "unsupported":
+            return NotRun(message)
+        if failure.kind == "out_of_memory":
+            if probe is not None and probe.repeats > 1:
+                return VoidProbe("the GPU has no room for this size")
+            return NotRun(f"the GPU ran out of memory: {message}")
+        return ProbeFailed(finding(failure.kind, message, probe, line=failure.line, cause=_CAUSES.get(failure.kind)))
+
+    def _lose(self, kind: Kind, message: str, probe: Probe | None, line: int | None = None) -> ProbeFailed:
+        self.session.stop()
+        self._crashes += 1
+        if kind != "crash" or self._crashes >= _MAX_CRASHES:
+            self.abandoned = "the candidate keeps crashing" if kind == "crash" else "the candidate had to be stopped"
+        cause = _CAUSES.get(kind)
+        if "illegal memory access" in message or "misaligned address" in message:
+            cause = "A load or store goes far out of bounds, or assumes an alignment that the input lacks."
+        return ProbeFailed(finding(kind, message, probe, line=line, cause=cause))

@@ -1,0 +1,1 @@
+"""The float64 oracle, the error budgets derived from it, and the reading of a mismatch."""

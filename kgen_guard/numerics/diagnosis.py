@@ -1,0 +1,80 @@
+"""Reads the shape of an error: where the bad elements lie, and what simple relation explains them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_SAMPLE = 2**16
+
+
+def locate(bad: Tensor, axes: Sequence[str], first_row: int = 0) -> str:
+    """Describe a mask of bad elements, such as "12 of 96 elements: H=1 only, from T=64 on"."""
+    clauses = []
+    for dim, name in enumerate(axes):
+        hit = bad.movedim(dim, 0).reshape(bad.shape[dim], -1).any(dim=1).nonzero().flatten().tolist()
+        offset = first_row if dim == 0 else 0
+        if clause := _along(name, [at + offset for at in hit], bad.shape[dim] + offset, offset):
+            clauses.append(clause)
+    count = f"{int(bad.sum()):,} of {bad.numel():,} elements"
+    return f"{count}: {', '.join(clauses)}" if clauses else f"{count}, along every axis"
+
+
+def _along(name: str, hit: list[int], size: int, start: int) -> str | None:
+    if not hit or len(hit) == size - start:
+        return None
+    first, last = hit[0], hit[-1]
+    dense = len(hit) > 0.8 * (last - first + 1)
+    if dense and last == size - 1 and (tile := _partial_tile(first, size)):
+        return f"from {name}={first} on (the last partial tile of {tile})"
+    if first == last:
+        return f"{name}={first} only"
+    if dense and last == size - 1:
+        return f"from {name}={first} on" if first > start else None
+    if dense:
+        return f"{name} from {first} to {last}"
+    period = math.gcd(*(at - first for at in hit))
+    return f"every {period}th {name} from {first}" if period > 3 and len(hit) > 2 else None
+
+
+def _partial_tile(first: int, size: int) -> int | None:
+    """The largest power-of-two tile whose ragged remainder starts exactly at `first`."""
+    tile = first & -first
+    return tile if tile >= 8 and size - first < tile else None
+
+
+def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
+    """A simple rule that turns the expected values into the observed ones, if one fits."""
+    got, want = observed[bad][:_SAMPLE].double(), expected[bad][:_SAMPLE].double()
+    if not bool(got.isfinite().all()) or len(got) < 4:
+        return None
+    if not bool(got.any()):
+        return "The bad elements are exactly zero: they are never accumulated, or a mask or a flush drops them."
+    if _is_constant(got) and not _is_constant(want):
+        return f"The bad elements all equal {float(got[0]):.6g}: the result is clamped or ignores its input."
+    if _is_constant(want):
+        return None
+    if _is_constant(ratio := got / want):
+        return f"The result is {float(ratio.median()):.6g} times the true one: a scale or a divisor is off."
+    if _is_constant(difference := got - want):
+        return f"The result is off by a constant {float(difference.median()):.6g}."
+    if observed.ndim > 1 and observed.shape[-1] == observed.shape[-2] and _close(observed.mT, expected):
+        return "The result is the transpose of the true one."
+    if observed.ndim > 1 and observed.shape[-1] > 3 and observed.numel() < 2**22:
+        ratios = (observed.double() / expected)[bad.any(dim=-1)]
+        if bool(((ratios - ratios[:, :1]).abs() <= 0.02 * (ratios[:, :1] - 1).abs()).all()):
+            return "Each row is off by a factor of its own: its normaliser takes in too much or too little."
+    return None
+
+
+def _is_constant(x: Tensor) -> bool:
+    """Whether nine elements in ten lie within 0.1% of the median."""
+    middle = x.nanmedian()
+    return bool(middle.isfinite()) and float(((x - middle).abs() <= 1e-3 * middle.abs()).double().mean()) > 0.9
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a.double(), b, rtol=1e-2, atol=1e-2 * float(b.abs().mean()))

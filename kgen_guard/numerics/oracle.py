@@ -1,0 +1,237 @@
+"""What a probe's outputs should be, and within what budget. Runs only in the judge's process."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kgen_guard.numerics.budget import Truth, budget, growth, rms
+from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter, roundoff_of
+from kgen_guard.ops import patterns
+from kgen_guard.ops.base import TORCH_DTYPES, Case, Op, Outputs, VoidProbe
+from kgen_guard.records import Probe
+from kgen_guard.text import one_line
+
+Truths = dict[str, Truth | None]
+Evaluate = Callable[[Case], Outputs]
+_T = TypeVar("_T")
+
+LARGE = 2**20
+"""Probes with more work than this are built and judged on the GPU, if there is one, and are not cached."""
+_SLICE = 2**25
+_CACHE_ELEMENTS = 2**25
+_ORDINARY = ("own", "signed")
+
+
+class _Cache:
+    """The most recent results of all ops, so that a second candidate for an op costs no oracle runs."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[object, tuple[Any, int]] = OrderedDict()
+        self._elements = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: object, elements: int, compute: Callable[[], _T]) -> _T:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                found: _T = self._entries[key][0]
+                return found
+        value = compute()
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = (value, elements)
+                self._elements += elements
+            while self._elements > _CACHE_ELEMENTS:
+                self._elements -= self._entries.popitem(last=False)[1][1]
+        return value
+
+
+_CACHE = _Cache()
+_TF32_SWITCH = threading.RLock()
+
+
+@contextmanager
+def _without_tf32(case: Case) -> Iterator[None]:
+    if not any(x.is_cuda for x in case.floating.values()):
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    switches = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    with _TF32_SWITCH:
+        before = [switch.fp32_precision for switch in switches]
+        try:
+            for switch in switches:
+                switch.fp32_precision = "ieee"
+            yield
+        finally:
+            for switch, precision in zip(switches, before, strict=True):
+                switch.fp32_precision = precision
+
+
+@dataclass
+class Oracle:
+    op: Op
+    device: str
+    frozen_weights: frozenset[str] = field(default_factory=frozenset)
+    """Weights that the candidate has no counterpart for. They stay at their initial values."""
+
+    def is_large(self, probe: Probe) -> bool:
+        return self.op.work(probe.sizes) > LARGE
+
+    def case(self, probe: Probe) -> Case:
+        return self._cached("case", probe, lambda: self._build(probe))
+
+    def exact(self, case: Case) -> Outputs:
+        """The float64 result for the case's already rounded inputs."""
+        return self.run(self.op.reference, case.mapped(Tensor.double))
+
+    def exact_cached(self, case: Case) -> Outputs:
+        """`exact`, for a case that is just as its probe built it."""
+        return self._cached("exact", case.probe, lambda: self.exact(case))
+
+    def native(self, case: Case) -> Outputs:
+        """The reference as the loose check runs it, in the inputs' own dtypes."""
+        return self._cached("native", case.probe, lambda: self.run(self.op.reference, case))
+
+    def truths(self, case: Case, tf32: bool = False) -> Truths:
+        """The oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
+        return self._cached(("truths", tf32), case.probe, lambda: self.derive(self.op.reference, case, tf32))
+
+    def pieces(self, case: Case, tf32: bool = False) -> Iterator[tuple[slice | None, Truths]]:
+        """The truths of a case, in slices of its batch if it is too large to hold in float64."""
+        batch, work = self.op.batch, self.op.work(case.probe.sizes)
+        if batch is None or work <= _SLICE:
+            yield None, self.truths(case, tf32)
+            return
+        count = case.probe.sizes[batch.axis]
+        step = max(count * _SLICE // work, 1)
+        for start in range(0, count, step):
+            rows = slice(start, start + step)
+            part = case.with_values({name: case.inputs[name][rows] for name in batch.inputs if name in case.inputs})
+            yield rows, self.derive(self.op.reference, part, tf32)
+
+    @staticmethod
+    def run(evaluate: Evaluate, case: Case) -> Outputs:
+        try:
+            with torch.no_grad(), _without_tf32(case):
+                return evaluate(case)
+        except VoidProbe:
+            raise
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise VoidProbe(f"the reference raises {one_line(repr(error), 160)}") from error
+
+    def derive(self, evaluate: Evaluate, case: Case, tf32: bool, length: int | None = None) -> Truths:
+        """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs."""
+        probe, wide = case.probe, case.mapped(Tensor.double)
+        exact = self.run(evaluate, wide)
+        floats = {name: y for name, y in exact.items() if y is not None and y.is_floating_point()}
+        dtypes = {name: self._dtype(name, case) for name in floats}
+        single = self.run(evaluate, case.mapped(Tensor.float))
+        for name, y in floats.items():
+            self._require_representable(y, single[name], dtypes[name], probe)
+        tf32_roundoff = TF32_ROUNDOFF if tf32 and probe.dtype == "fp32" else 0.0
+        inner = max(self.op.roundoff.get(probe.dtype, 0.0), tf32_roundoff)
+        storage = max(inner, roundoff_of(TORCH_DTYPES[probe.dtype]))
+        fp32_deviation = self._deviations(evaluate, wide, floats, FP32_ROUNDOFF, FP32_ROUNDOFF)
+        inner_deviation = {}
+        if inner or (self.op.is_composite and storage > FP32_ROUNDOFF):
+            inner_deviation = self._deviations(evaluate, wide, floats, inner, storage)
+        floors = self.op.scale_floors(wide, exact)
+        ordinary = self._ordinary_scales(probe) if length is None else {}
+        reordering = growth(length or self.op.reduced_length(probe.sizes), probe.pattern)
+        truths: Truths = dict.fromkeys(exact)
+        for name, value in exact.items():
+            if value is not None and name not in floats:
+                truths[name] = Truth(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
+            elif value is not None:
+                allowed = budget(
+                    value,
+                    dtypes[name],
+                    scale=max(rms(value), floors.get(name, 0.0), ordinary.get(name, 0.0)),
+                    inner_roundoff=inner,
+                    fp32_deviation=torch.maximum(fp32_deviation.pop(name), (single[name] - value).abs_()),
+                    inner_deviation=inner_deviation.pop(name, None),
+                    reordering=reordering,
+                )
+                truths[name] = Truth(value, dtypes[name], allowed)
+        return truths
+
+    def _dtype(self, name: str, case: Case) -> torch.dtype:
+        """An output named after an input is that input's gradient."""
+        return case.floating[name].dtype if name in case.floating else self.op.output_dtype(name, case.probe)
+
+    def _require_representable(self, exact: Tensor, single: Tensor | None, dtype: torch.dtype, probe: Probe) -> None:
+        headroom = 16 if self.op.roundoff else 1.001
+        if exact.numel() and not float(exact.abs().max()) * headroom < torch.finfo(dtype).max:
+            raise VoidProbe(f"the true result is not finite in {probe.dtype}")
+        if single is None or not bool(single.isfinite().all()):
+            raise VoidProbe("the reference is not finite in fp32")
+
+    def _deviations(
+        self, evaluate: Evaluate, wide: Case, exact: dict[str, Tensor], of_inputs: float, of_layers: float
+    ) -> dict[str, Tensor]:
+        """How far each output moves when the inputs, and a composite op's layers, are jittered."""
+        if not exact:
+            return {}
+        source = patterns.generator(next(iter(exact.values())).device, wide.probe.seed, "jitter")
+        largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max
+        worst = {name: torch.zeros_like(y) for name, y in exact.items()}
+        few = min(y.numel() for y in exact.values()) < 256 and not self.is_large(wide.probe)
+        for _ in range(3 if few else 1):
+            shaken = wide.mapped(lambda x: jitter(x, of_inputs, source)) if of_inputs else wide
+            with RoundEachLayer(of_layers, largest, source) if self.op.is_composite else nullcontext():
+                moved = self.run(evaluate, shaken)
+            for name, y in exact.items():
+                torch.fmax(worst[name], (moved[name] - y).abs_(), out=worst[name])
+        return worst
+
+    def _ordinary_scales(self, probe: Probe) -> dict[str, float]:
+        """Each output's size on ordinary inputs. An error that is negligible there is negligible anywhere."""
+        if probe.pattern in _ORDINARY:
+            return {}
+        plain = Probe(sizes=probe.sizes, seed=probe.seed, pattern="signed", variant=probe.variant)
+
+        def scales() -> dict[str, float]:
+            try:
+                outputs = self.exact(self.case(plain))
+            except VoidProbe:
+                return {}
+            return {name: rms(y) for name, y in outputs.items() if y is not None and y.is_floating_point()}
+
+        return self._cached("scales", plain, scales)
+
+    def _build(self, probe: Probe) -> Case:
+        device = torch.device(self.device if self.is_large(probe) else "cpu")
+        case = self.op.build(probe, device)
+        if self.frozen_weights and probe.moved_weights:
+            initial = self.op.build(probe.but(moved_weights=False), device).weights
+            return case.with_values({name: initial[name] for name in self.frozen_weights & set(initial)})
+        return case
+
+    def _cached(self, what: object, probe: Probe, compute: Callable[[], _T]) -> _T:
+        if self.is_large(probe):
+            return compute()
+        key = (what, self.op.fingerprint, self.frozen_weights, probe.model_dump_json())
+        return _CACHE.get(key, 4 * self.op.work(probe.sizes) + 1024, compute)
+
+
+def values_of(probe: Probe) -> Probe:
+    """The probe without the fields that leave its values alone, so that equal values share one oracle run."""
+    keeps_layout = probe.layout == "expanded"
+    keeps_target = keeps_layout or probe.pattern not in _ORDINARY
+    return probe.but(
+        layout=probe.layout if keeps_layout else "contiguous",
+        target=probe.target if keeps_target else None,
+        config=None,
+        repeats=1,
+    )

@@ -1,0 +1,58 @@
+"""Random rounding errors, injected to measure how much of them a problem amplifies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from kgen_guard.dispatch import OpMode, makes_new_values, op_name
+from kgen_guard.ops.base import VoidProbe
+
+FP32_ROUNDOFF = 2.0**-24
+TF32_ROUNDOFF = 2.0**-11
+
+# Kernels build these from terms of size 1, as in tanh(x) = 2 sigmoid(2x) - 1, so near zero their error is
+# absolute. The gated ones multiply such a function by x.
+_NEAR_ONE = frozenset({"tanh", "erf", "elu", "celu", "expm1", "log1p", "softplus", "log_sigmoid_forward", "log"})
+_GATED = frozenset({"gelu", "mish"})
+
+
+def roundoff_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def _noise(like: Tensor, source: torch.Generator) -> Tensor:
+    return torch.empty_like(like).uniform_(-1.7, 1.7, generator=source)
+
+
+def jitter(x: Tensor, roundoff: float, source: torch.Generator) -> Tensor:
+    """`x` with relative errors whose root mean square is about `roundoff`."""
+    return _noise(x, source).mul_(roundoff).add_(1).mul_(x)
+
+
+class RoundEachLayer(OpMode):
+    """Jitters the result of every torch op, as storing it in a narrower dtype would."""
+
+    def __init__(self, roundoff: float, largest: float, source: torch.Generator) -> None:
+        super().__init__()
+        self._roundoff, self._largest, self._source = roundoff, largest, source
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not makes_new_values(func):
+            return result
+        return tree_map_only(Tensor, lambda x: self._round(x, op_name(func), args), result)
+
+    def _round(self, x: Tensor, name: str, args: Any) -> Tensor:
+        if x.dtype != torch.float64 or not x.numel():
+            return x
+        if x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
+            raise VoidProbe("a layer of the reference overflows in this dtype")
+        x = jitter(x, self._roundoff, self._source)
+        if name in _NEAR_ONE or name in _GATED:
+            size = args[0].nan_to_num(0, 0, 0).abs_() if name in _GATED else 1
+            x += _noise(x, self._source) * FP32_ROUNDOFF * size
+        return x

@@ -1,0 +1,222 @@
+"""The interface between an op and the verifier."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.records import DType, Pattern, Probe
+from kgen_guard.weights import Weight
+
+INIT_SEED = 42
+"""Seeds the constructors of the reference and of the candidate alike."""
+
+Sizes = dict[str, int]
+Outputs = dict[str, Tensor | None]
+TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class VoidProbe(Exception):
+    """The probe says nothing about the candidate, because the reference itself cannot handle it."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    own: int
+    """The op's nominal size, at which the loose check runs."""
+    base: int
+    """A small size that is friendly to tiles, for the probes that vary something else."""
+    ragged: int
+    """A small size that no tile divides."""
+    long: int
+    """The longest size worth probing."""
+    limit: int
+    """The top of the declared range. A candidate may refuse larger sizes."""
+    reduced: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """The concrete arguments that a probe stands for."""
+
+    probe: Probe
+    inputs: dict[str, Any]
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    init: tuple[Any, ...] = ()
+    """Constructor arguments, where the candidate is a module."""
+    training: bool = True
+
+    @property
+    def floating(self) -> dict[str, Tensor]:
+        named = {**self.inputs, **self.weights}
+        return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+    def with_values(self, changes: Mapping[str, Tensor]) -> Case:
+        return replace(
+            self,
+            inputs={name: changes.get(name, value) for name, value in self.inputs.items()},
+            weights={name: changes.get(name, value) for name, value in self.weights.items()},
+        )
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Case:
+        """The case with `function` applied to every floating input and weight."""
+        return self.with_values({name: function(x) for name, x in self.floating.items()})
+
+
+@dataclass(frozen=True)
+class Batch:
+    """An axis along which samples are independent. It is dimension 0 of every output and of `inputs`."""
+
+    axis: str
+    inputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """Declares an op to be the backward of `forward`."""
+
+    forward: Callable[[Case], Tensor]
+    """The scalar whose gradients the op returns: the forward's outputs, weighted by `upstream`."""
+    gradient_of: dict[str, str]
+    """For each output, the input that it differentiates."""
+    upstream: tuple[str, ...]
+
+
+class Op(ABC):
+    name: str
+    entry: str
+    """The function or class that a candidate defines."""
+    fingerprint: str
+    selector: tuple[str, ...] = ()
+    """The command-line arguments that name this op."""
+    preamble = ""
+    """Imports that a candidate may rely on without repeating them."""
+    axes: dict[str, Axis]
+    dtypes: tuple[DType, ...] = ("fp32", "fp16", "bf16")
+    """The declared dtypes, the op's own first. A candidate may refuse the others."""
+    is_module = False
+    """Modules may leave layers to torch and refuse non-contiguous inputs. Functions may do neither."""
+    variants: tuple[str, ...] = ()
+    base_variant: str | None = None
+    """The variant in which every input is present."""
+    extra_patterns: tuple[Pattern, ...] = ()
+    """Patterns that lie outside most domains but inside this one."""
+    roundoff: Mapping[DType, float] = {}
+    """By dtype, the relative error to which a correct kernel may round its intermediates."""
+    is_composite = False
+    """Whether the reference is a chain of torch layers, each of which rounds its result."""
+    batch: Batch | None = None
+    adjoint: Adjoint | None = None
+    vast: tuple[Probe, ...] = ()
+    """Probes that reach offsets past 2^31 or grids past 65,535, on a GPU with room."""
+    warnings: tuple[str, ...] = ()
+    may_modify: frozenset[str] = frozenset()
+    """Inputs and buffers that the reference itself writes to."""
+    buffers: frozenset[str] = frozenset()
+    """The weights that are not trained."""
+    has_many_layers = False
+    """Whether the reference does more than one arithmetic operation."""
+    may_alias = False
+    """Whether the reference returns a view of an input."""
+
+    @property
+    def own(self) -> Sizes:
+        return {name: axis.own for name, axis in self.axes.items()}
+
+    @property
+    def home(self) -> Sizes:
+        """The own sizes, shrunk as far as emulation needs."""
+        return self.own
+
+    @property
+    def roomy(self) -> Sizes:
+        """The own sizes, shrunk as far as a CPU's memory needs."""
+        return self.own
+
+    @property
+    def base(self) -> Sizes:
+        return {name: axis.base for name, axis in self.axes.items()}
+
+    @property
+    def ragged(self) -> Sizes:
+        return {name: axis.ragged for name, axis in self.axes.items()}
+
+    def declares(self, probe: Probe) -> bool:
+        """Whether a candidate must accept the probe."""
+        return (
+            probe.dtype in self.dtypes
+            and (probe.layout == "contiguous" or not self.is_module)
+            and all(size <= self.axes[name].limit for name, size in probe.sizes.items())
+        )
+
+    def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:
+        """For outputs that are differences of larger terms, the size of those terms."""
+        return {}
+
+    def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
+        """For an op that returns indices, the function from indices to the values that they pick."""
+        return None
+
+    def by_keyword(self) -> frozenset[str]:
+        """The inputs that are passed by keyword. The others are passed in order."""
+        return frozenset()
+
+    def timing_probe(self) -> Probe:
+        return Probe(sizes=self.own, dtype=self.dtypes[0])
+
+    @abstractmethod
+    def baseline(self) -> tuple[str, str]:
+        """The name and the source of the candidate that others are timed against."""
+
+    @abstractmethod
+    def statement(self) -> str:
+        """The op's specification in Markdown, for people and prompts."""
+
+    @abstractmethod
+    def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
+        """Valid and affordable sizes close to `start` with `changes`, if there are any."""
+
+    @abstractmethod
+    def work(self, sizes: Sizes) -> int:
+        """The number of elements of the largest tensor, or an equivalent for heavy arithmetic."""
+
+    @abstractmethod
+    def reduced_length(self, sizes: Sizes) -> int:
+        """The most terms that are summed into one value."""
+
+    @abstractmethod
+    def operands(self) -> tuple[str, ...]:
+        """The floating inputs that a probe can target."""
+
+    @abstractmethod
+    def unconstrained(self) -> tuple[str, ...]:
+        """The operands that may hold any real values in any arrangement."""
+
+    def initial_weights(self, sizes: Sizes) -> list[Weight]:
+        """A module's floating parameters and buffers, as its seeded constructor leaves them."""
+        return []
+
+    @abstractmethod
+    def build(self, probe: Probe, device: torch.device) -> Case:
+        """The probe's inputs, rounded to its dtype."""
+
+    @abstractmethod
+    def reference(self, case: Case) -> Outputs:
+        """The right answer, computed in the dtype of the case's tensors, which it leaves intact."""
+
+    @abstractmethod
+    def output_dtype(self, name: str, probe: Probe) -> torch.dtype:
+        """The dtype that a floating output must have."""
+
+    @abstractmethod
+    def output_axes(self, name: str, rank: int) -> tuple[str, ...]:
+        """A name for each dimension of an output."""
+
+    @abstractmethod
+    def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
+        """Where in an output the case's planted value may spread. The true result moves at `touched`."""

@@ -1,0 +1,161 @@
+"""An op defined by a PyTorch function and a schema of named axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.ops import patterns
+from kgen_guard.ops.base import TORCH_DTYPES, Adjoint, Axis, Batch, Case, Op, Outputs, Sizes
+from kgen_guard.records import DType, Pattern, Probe
+from kgen_guard.reference_kernels import gold_source
+
+_AFFORDABLE = 2**19
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or an output."""
+
+    axes: str
+    """Axis names, separated by spaces."""
+    dtype: DType | None = None
+    """Set where it does not follow the probe's dtype."""
+    domain: Callable[[Tensor], Tensor] | None = None
+    """Maps any real values into an input's valid domain."""
+    optional: bool = False
+    note: str = ""
+
+    def shape(self, sizes: Sizes) -> list[int]:
+        return [sizes[axis] for axis in self.axes.split()]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A way of calling an op: the optional inputs that are given, and scalar keyword arguments."""
+
+    given: tuple[str, ...] = ()
+    scalars: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False, kw_only=True)
+class SchemaOp(Op):
+    name: str
+    summary: str
+    signature: str
+    mathematics: str
+    function: Callable[..., Any]
+    axes: dict[str, Axis]
+    inputs: dict[str, Operand]
+    outputs: dict[str, Operand]
+    contained_by: str
+    """The axes across which a NaN or Inf must not spread."""
+    timed_at: Sizes
+    own_pattern: Pattern = "own"
+    calls: Mapping[str, Variant] = field(default_factory=dict)
+    base_variant: str | None = None
+    extra_patterns: tuple[Pattern, ...] = ()
+    roundoff: Mapping[DType, float] = field(default_factory=dict)
+    floors: Callable[[Case, Outputs], dict[str, float]] | None = None
+    batch: Batch | None = None
+    adjoint: Adjoint | None = None
+    vast: tuple[Probe, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.entry = self.fingerprint = self.name
+        self.selector = ("--op", self.name)
+        self.variants = tuple(self.calls)
+
+    def statement(self) -> str:
+        def table(operands: dict[str, Operand]) -> list[str]:
+            return [
+                f"- `{name}`: [{', '.join(x.axes.split())}], {x.dtype or 'the working dtype'}"
+                + (f". {x.note}" if x.note else "")
+                for name, x in operands.items()
+            ]
+
+        ranges = ", ".join(f"{name} from 1 to {axis.limit:,}" for name, axis in self.axes.items())
+        timed = ", ".join(f"{name}={size}" for name, size in self.timed_at.items())
+        return "\n".join([
+            f"{self.summary}\n\n    {self.signature}\n\n{self.mathematics}\n\nInputs:",
+            *table(self.inputs),
+            "\nOutputs, in new buffers:",
+            *table(self.outputs),
+            f"\nThe working dtype is any of {', '.join(self.dtypes)}. Sizes: {ranges}. Any input may be "
+            "non-contiguous, and a tensor may have more than 2^31 elements. A NaN or Inf in an input must "
+            f"reach every result that depends on it, and may not cross {' or '.join(self.contained_by.split())}. "
+            f"Speed is measured in bf16 at {timed}.",
+            "\nThe arithmetic must be done by Triton or CUDA kernels defined in the file. torch may allocate, "
+            "copy, cast, scale by a constant and add up partial results.",
+        ])  # fmt: skip
+
+    def baseline(self) -> tuple[str, str]:
+        return "gold", gold_source(self.name)
+
+    def timing_probe(self) -> Probe:
+        return Probe(sizes=self.timed_at, dtype="bf16")
+
+    def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
+        sizes = {**start, **changes}
+        others = [axis for axis in sizes if axis not in changes]
+        while self.work(sizes) > _AFFORDABLE and any(sizes[axis] > 2 for axis in others):
+            sizes[max(others, key=sizes.__getitem__)] //= 2
+        return sizes
+
+    def work(self, sizes: Sizes) -> int:
+        return max(math.prod(x.shape(sizes)) for x in (*self.inputs.values(), *self.outputs.values()))
+
+    def reduced_length(self, sizes: Sizes) -> int:
+        return max((sizes[name] for name, axis in self.axes.items() if axis.reduced), default=1)
+
+    def operands(self) -> tuple[str, ...]:
+        return tuple(self.inputs)
+
+    def unconstrained(self) -> tuple[str, ...]:
+        return tuple(name for name, x in self.inputs.items() if x.domain is None)
+
+    def build(self, probe: Probe, device: torch.device) -> Case:
+        variant = self.calls[probe.variant] if probe.variant else Variant()
+        inputs: dict[str, Any] = {}
+        for name, operand in self.inputs.items():
+            if operand.optional and name not in variant.given:
+                continue
+            pattern = patterns.pattern_of(probe, name)
+            if pattern == "own" or (operand.domain and pattern in patterns.FREE_ONLY):
+                pattern = self.own_pattern
+            values = patterns.draw(pattern, operand.shape(probe.sizes), probe, name, device)
+            values = patterns.finish(operand.domain(values) if operand.domain else values, probe, name)
+            inputs[name] = values.to(TORCH_DTYPES[operand.dtype or probe.dtype])
+        return Case(probe, {**inputs, **variant.scalars})
+
+    def by_keyword(self) -> frozenset[str]:
+        scalars = {name for variant in self.calls.values() for name in variant.scalars}
+        return frozenset(scalars | {name for name, x in self.inputs.items() if x.optional})
+
+    def reference(self, case: Case) -> Outputs:
+        result = self.function(**case.inputs)
+        return dict(zip(self.outputs, result if isinstance(result, tuple) else (result,), strict=True))
+
+    def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:
+        return self.floors(case, outputs) if self.floors else {}
+
+    def output_dtype(self, name: str, probe: Probe) -> torch.dtype:
+        return TORCH_DTYPES[self.outputs[name].dtype or probe.dtype]
+
+    def output_axes(self, name: str, rank: int) -> tuple[str, ...]:
+        return tuple((self.outputs.get(name) or self.inputs[name]).axes.split())
+
+    def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
+        assert case.probe.plant is not None
+        source = self.inputs[case.probe.plant.input]
+        index = patterns.planted_index(source.shape(case.probe.sizes), case.probe)
+        position = dict(zip(source.axes.split(), index, strict=True))
+        barriers = {axis: position[axis] for axis in self.contained_by.split() if axis in position}
+        inside = torch.zeros_like(touched)
+        inside[tuple(barriers.get(axis, slice(None)) for axis in self.outputs[name].axes.split())] = True
+        return inside

@@ -1,0 +1,87 @@
+"""Runs a problem's own code on a chosen device, in a chosen dtype, and leaves no state behind."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+Draw = Callable[[Sequence[int], bool], Tensor]
+"""Gives the values of a random tensor from its shape, and whether the problem asked for normal ones."""
+
+_RANDOM = {torch.rand: False, torch.rand_like: False, torch.randn: True, torch.randn_like: True}
+_LOCK = threading.RLock()
+
+
+class Placement(TorchFunctionMode):
+    """Sends new tensors to one device, wherever the code asks for them, and may widen fp32 or supply draws."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None, draw: Draw | None = None) -> None:
+        super().__init__()
+        self._device, self._dtype, self._draw = device, dtype, draw
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if self._draw is not None and func in _RANDOM:
+            like = func(*args, **{**kwargs, "device": "meta"})
+            if like.ndim:
+                return self._draw(like.shape, _RANDOM[func])
+        if func is Tensor.cuda:
+            return args[0].to(self._device)
+        if func is Tensor.to and len(args) > 1 and isinstance(args[1], (str, torch.device)):
+            args = (args[0], self._device, *args[2:])
+        creates = func in _device_constructors()
+        if creates or kwargs.get("device") is not None:
+            kwargs["device"] = self._device
+        result = func(*args, **kwargs)
+        if self._dtype == torch.float64 and isinstance(result, Tensor) and result.dtype == torch.float32:
+            return result.double()
+        return result
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators, and give the caller's state back afterwards."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with _LOCK, torch.random.fork_rng(devices=gpus), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def with_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> Iterator[None]:
+    """Lend a model other weights. Afterwards every attribute is as it was, so a stateful model starts afresh."""
+    named = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    given = {id(named[name]): value for name, value in weights.items()}
+
+    def lend(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in given:
+            return given[id(value)]
+        return value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
+
+    with _LOCK:
+        saved = [(module, dict(vars(module))) for module in model.modules()]
+        try:
+            for module, attributes in saved:
+                vars(module).update({name: lend(value) for name, value in attributes.items()})
+                for store in ("_parameters", "_buffers"):
+                    vars(module)[store] = {name: lend(value) for name, value in attributes[store].items()}
+            yield
+        finally:
+            for module, attributes in saved:
+                vars(module).clear()
+                vars(module).update(attributes)

@@ -1,0 +1,147 @@
+"""Hooks on Triton's launch path: count, suppress, emulate or only compile each launch, and pin autotuning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction
+
+from kgen_guard.chips import Chip
+from kgen_guard.compilation import Specialisation
+from kgen_guard.emulator.fake_cuda import FakeCuda, on_host
+from kgen_guard.emulator.launch import Emulator, tensor_arguments
+from kgen_guard.runner.protocol import Call, Launch
+
+_UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+xf32>")
+
+
+class LaunchHooks:
+    """Installed once in a worker. `begin` resets it for each call."""
+
+    def __init__(self, path: str, chip: Chip, emulator: Emulator | None, fake_cuda: FakeCuda | None) -> None:
+        self._path, self._chip, self._emulator, self._fake_cuda = path, chip, emulator, fake_cuda
+        self._run_for_real: Callable[..., Any] = JITFunction.run
+        self._uses_tf32: dict[str, bool] = {}
+        self._tune_for_real: Callable[..., Any] = Autotuner.run
+        self.begin(Call())
+        self._install()
+
+    @contextmanager
+    def removed(self) -> Iterator[None]:
+        """Triton as it is, autotuner included, for timing."""
+        JITFunction.run, Autotuner.run = self._run_for_real, self._tune_for_real
+        try:
+            yield
+        finally:
+            self._install()
+
+    def _install(self) -> None:
+        JITFunction.run = lambda kernel, *args, **kwargs: self._launch(kernel, args, kwargs)
+        Autotuner.run = lambda tuner, *args, **kwargs: self._tune(tuner, args, kwargs)
+
+    def begin(self, call: Call) -> None:
+        self.call = call
+        self.launches: dict[str, Launch] = {}
+        self.tf32: str | None = None
+        self.to_compile: list[list[tuple[str, Specialisation]]] = []
+        """For each launch, its alternative configs."""
+        self._config: str | None = None
+        self._config_count = 1
+
+    def count(self, name: str, own: bool = True, launches: int = 1) -> None:
+        launch = self.launches.setdefault(name, Launch(kernel=name, own=own, count=0))
+        launch.count += launches
+        launch.own &= own
+        launch.configs = max(launch.configs, self._config_count)
+
+    def _launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
+        name = kernel.fn.__name__
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            if warmup and self._emulator is None:
+                return self._run_for_real(kernel, *args, grid=grid, warmup=True, **kwargs)
+            if warmup:
+                return _unloaded(Specialisation.bind(kernel, self._chip, args, kwargs).compile())
+            self.count(name, own=kernel.fn.__code__.co_filename == self._path)
+            if self.call.action == "suppress":
+                return None
+            if self.call.action == "compile":
+                if self._config is None:
+                    self.to_compile.append([])
+                self.to_compile[-1].append((self._config or "", Specialisation.bind(kernel, self._chip, args, kwargs)))
+                return None
+            compiled, tf32 = self._execute(kernel, grid, args, kwargs)
+        if tf32:
+            self.tf32 = f"tl.dot in {name}"
+        return compiled
+
+    def _execute(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        if self._emulator is None or self._fake_cuda is None:
+            compiled = self._run_for_real(kernel, *args, grid=grid, warmup=False, **kwargs)
+            if compiled.hash not in self._uses_tf32:
+                self._uses_tf32[compiled.hash] = bool(_TF32_DOT.search(compiled.asm.get("ttir", "")))
+            return compiled, self._uses_tf32[compiled.hash]
+        for name, tensor in tensor_arguments({**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}):
+            if on_host(tensor) and tensor.numel():
+                raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
+        self._emulator.builder.used_tf32 = False
+        self._emulator.launch(kernel, grid, args, kwargs, self._fake_cuda.exposed.values())
+        return None, self._emulator.builder.used_tf32
+
+    def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Launch the pinned config, or the next that fits, in place of a benchmark of them all."""
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+        first = (self.call.config or 0) % len(configs)
+        compiling = self.call.action == "compile"
+        if compiling:
+            self.to_compile.append([])
+        self._config_count = len(configs)
+        try:
+            for config in configs[first:] + configs[:first]:
+                self._config = str(config)
+                try:
+                    result = self._launch_config(tuner, config, args, kwargs)
+                except _UNFIT:
+                    if config is configs[first - 1]:
+                        raise
+                else:
+                    if not compiling:
+                        return result
+            return None
+        finally:
+            self._config, self._config_count = None, 1
+
+    def _launch_config(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if conflicts := kwargs.keys() & config.kwargs.keys():
+            raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are auto-tuned symbols")
+        named = {**tuner.nargs, **kwargs, **config.all_kwargs()}
+
+        def launch() -> Any:
+            if config.pre_hook:
+                config.pre_hook(named)
+            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+        if self.call.rehearse and len(tuner.configs) > 1:
+            tuner.pre_hook(named)
+            launch()
+            tuner.post_hook(named, exception=None)
+            tuner.pre_hook(named, reset_only=True)
+        tuner.best_config = config
+        return launch()
+
+
+def _unloaded(compiled: Any) -> Any:
+    """A compiled kernel for host code that sizes its grid by occupancy, on a machine that cannot load it."""
+    compiled._init_handles = lambda: None
+    compiled.n_regs, compiled.n_spills = 64, 0
+    return compiled

@@ -1,0 +1,144 @@
+"""The judge's handles on warm parents. Imports no torch, so a parent can start while the judge loads."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kgen_guard.errors import VerifierError
+from kgen_guard.runner import sandbox
+from kgen_guard.runner.processes import empty_folder, kill_descendants
+from kgen_guard.text import one_line
+
+_START_SECONDS = 300.0
+_STOP_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a worker ended."""
+
+    abuse: str | None = None
+    status: int | None = None
+    output: str = ""
+
+
+class Parent:
+    """A warm parent process and the scratch folder of whichever worker it is running."""
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
+        self._nodes = sandbox.gpu_nodes()
+        self._ready = False
+        wrapper = sandbox.wrapper(self.scratch)
+        self.sandboxed = bool(wrapper)
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        with theirs:
+            self._process = subprocess.Popen(
+                [*wrapper, sys.executable, "-m", "kgen_guard.runner.zygote", str(theirs.fileno()), str(self.scratch)],
+                env=sandbox.environment(self.scratch),
+                cwd=self.scratch,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,
+            )
+
+    @property
+    def usable(self) -> bool:
+        return self._process.poll() is None and self._nodes == sandbox.gpu_nodes()
+
+    def fork(self, channel: int, arena: int, memory_bytes: int) -> None:
+        if not self._ready and self._listen(_START_SECONDS) is None:
+            self._log.seek(0)
+            log = self._log.read()[-400:].decode(errors="replace")
+            self.close()
+            raise VerifierError(f"the worker process did not start: {one_line(log, 400)}")
+        self._ready = True
+        socket.send_fds(self._control, [json.dumps({"memory_bytes": memory_bytes}).encode()], [channel, arena])
+
+    def allow_memory(self, memory_bytes: int) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(json.dumps({"memory_bytes": memory_bytes}).encode())
+
+    def end_worker(self, grace: float = 0.0) -> Ending:
+        """Let the worker end by itself for `grace` seconds, then kill it with all its descendants."""
+        reply = self._listen(grace) if grace else None
+        if reply is None:
+            with contextlib.suppress(OSError):
+                self._control.send(b"{}")
+            reply = self._listen(_STOP_SECONDS)
+        if reply is None:
+            self.close()
+            return Ending(abuse="it stopped the process that supervises it")
+        return Ending(**json.loads(reply))
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            kill_descendants(self._process.pid)
+            self._process.kill()
+            self._process.wait()
+        self._control.close()
+        self._log.close()
+        empty_folder(self.scratch)
+        with contextlib.suppress(OSError):
+            self.scratch.rmdir()
+
+    def _listen(self, seconds: float) -> bytes | None:
+        try:
+            self._control.settimeout(seconds)
+            return self._control.recv(2**16) or None
+        except OSError:
+            return None
+
+
+_idle: list[Parent] = []
+_lock = threading.Lock()
+
+
+def warm() -> None:
+    """Start a parent in the background, unless one is waiting."""
+    with _lock:
+        if not _idle:
+            _idle.append(Parent())
+
+
+@contextlib.contextmanager
+def borrow() -> Iterator[Parent]:
+    """A parent for the caller alone. Concurrent callers get one each."""
+    with _lock:
+        parent = _idle.pop() if _idle else None
+    if parent is not None and not parent.usable:
+        parent.close()
+        parent = None
+    parent = parent or Parent()
+    try:
+        yield parent
+    except BaseException:
+        parent.close()
+        raise
+    empty_folder(parent.scratch)
+    with _lock:
+        _idle.append(parent)
+
+
+@atexit.register
+def close_idle() -> None:
+    with _lock:
+        while _idle:
+            _idle.pop().close()
+
+
+os.register_at_fork(after_in_child=_idle.clear)

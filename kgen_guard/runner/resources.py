@@ -1,0 +1,51 @@
+"""What compiled code needs of the chip, read from the real compiler's output."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import triton
+
+from kgen_guard.compilation import Specialisation
+from kgen_guard.runner.protocol import Failure, Resources
+
+_USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
+
+
+def of_binary(path: Path) -> Iterator[Resources]:
+    """Every kernel of a cubin or shared library."""
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(path)]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    for name, registers, stack, shared in _USAGE.findall(listing):
+        yield Resources(kernel=name, registers=int(registers), spill_bytes=int(stack), shared_bytes=int(shared))
+
+
+def of_launches(
+    launches: Sequence[Sequence[tuple[str, Specialisation]]], explain: Callable[[BaseException], Failure]
+) -> Iterator[Resources]:
+    """Compile every config of every distinct launch."""
+    distinct = {tuple(launch.key for _, launch in configs): configs for configs in launches}
+    for number, configs in enumerate(distinct.values()):
+        for config, launch in configs:
+            identity = Resources(kernel=launch.kernel.fn.__name__, config=config, launch=number)
+            try:
+                compiled = launch.compile()
+            except Exception as error:
+                yield identity.model_copy(update={"error": explain(error)})
+                continue
+            with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+                Path(cubin.name).write_bytes(compiled.asm["cubin"])
+                usage = next(of_binary(Path(cubin.name)))
+            yield identity.model_copy(
+                update={
+                    "threads": compiled.metadata.num_warps * 32,
+                    "registers": usage.registers,
+                    "spill_bytes": usage.spill_bytes,
+                    "shared_bytes": compiled.metadata.shared,
+                    "tmem_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
+                }
+            )

@@ -1,0 +1,66 @@
+"""Watches the torch operators that a candidate calls: guards its allocations and lists its arithmetic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kgen_guard.dispatch import FILLED, PRODUCTS, UNINITIALISED, OpMode, computes, op_name
+from kgen_guard.runner.buffers import Buffers
+from kgen_guard.runner.protocol import TorchOp
+
+_SMALL_BYTES = 2**24
+
+
+class TorchWatch(OpMode):
+    def __init__(self, buffers: Buffers | None, guard_everything: bool, emulated: bool) -> None:
+        super().__init__()
+        self.ops: dict[tuple[str, bool], TorchOp] = {}
+        self.tf32: str | None = None
+        self._buffers, self._guard_everything, self._emulated = buffers, guard_everything, emulated
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op_name(func), kwargs or {}
+        result = func(*self._apply_precision(name, args), **kwargs)
+        if computes(func) and not (isinstance(result, Tensor) and result.dtype == torch.bool):
+            self._note(name, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
+        if type(result) is not Tensor or func.is_view or func._schema.is_mutable or not result.numel():
+            return result
+        if self._buffers is None:
+            return result.zero_() if self._emulated and name in UNINITIALISED else result
+        if result.device != self._buffers.device or result.layout != torch.strided:
+            return result
+        if name in UNINITIALISED:
+            size, stride, dtype = result.shape, result.stride(), result.dtype
+            del result
+            return self._buffers.allocate(size, stride, dtype)
+        wanted = name in FILLED or (self._guard_everything and name != "_unsafe_view")
+        if wanted and result.untyped_storage().nbytes() <= _SMALL_BYTES and 0 not in result.stride():
+            return self._buffers.allocate(result.shape, result.stride(), result.dtype).copy_(result)
+        return result
+
+    def _note(self, name: str, operands: list[Tensor]) -> None:
+        floating = [x.numel() for x in operands if x.is_floating_point()]
+        if floating:
+            binary = sum(count > 1 for count in floating) > 1
+            seen = self.ops.setdefault((name, binary), TorchOp(name=name, elements=0, binary=binary))
+            seen.elements += max(floating)
+
+    def _apply_precision(self, name: str, args: Any) -> Any:
+        """cuDNN's TF32 is torch's default for the reference too, so only a TF32 matmul is a downgrade."""
+        if "convolution" in name or "rnn" in name:
+            cudnn = torch.backends.cudnn
+            cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = False, True, False
+        if name in PRODUCTS and args[1].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.tf32 = "a torch matrix product, after the candidate switched TF32 on"
+            if self._emulated:
+                return (*args[:-2], *tree_map_only(Tensor, _rounded_to_tf32, args[-2:]))
+        return args
+
+
+def _rounded_to_tf32(x: Tensor) -> Tensor:
+    rounded = ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(x.isfinite(), rounded, x)

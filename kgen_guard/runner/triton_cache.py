@@ -1,0 +1,27 @@
+# mypy: disable-error-code="misc"
+"""Lets Triton read a candidate's earlier compilations, while it writes only to the scratch folder."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import triton
+from triton.runtime.cache import FileCacheManager
+
+
+def read_also_from(folders: list[Path]) -> None:
+    class Layered(FileCacheManager):
+        def get_file(self, filename: str) -> str | None:
+            places = (Path(self.cache_dir), *(folder / self.key for folder in folders))
+            return next((str(place / filename) for place in places if (place / filename).is_file()), None)
+
+        def get_group(self, filename: str) -> dict[str, str] | None:
+            """A group lists absolute paths, which a moved folder has outdated."""
+            listing = self.get_file(f"__grp__{filename}")
+            if listing is None:
+                return None
+            members = (Path(listing).with_name(name) for name in json.loads(Path(listing).read_text())["child_paths"])
+            return {member.name: str(member) for member in members if member.is_file()}
+
+    triton.knobs.cache.manager_class = Layered

@@ -1,0 +1,149 @@
+"""`verify`: one candidate in, one report out."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shlex
+import time
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from kgen_guard import __version__, sources
+from kgen_guard.errors import UsageError
+from kgen_guard.ops import check_op, resolve_op
+from kgen_guard.records import GATE_IDS, INTEGRITY, Environment, GateResult, Probe, Report
+from kgen_guard.runner import pool
+from kgen_guard.settings import Settings, resolve
+from kgen_guard.text import one_line
+
+if TYPE_CHECKING:
+    from kgen_guard.judge.examination import Progress
+    from kgen_guard.ops.base import Op
+
+_EMULATION_NOTE = (
+    "Emulated on a CPU. Only a GPU can show: races within a program, miscompiles, offsets past 2^31, grids "
+    "past 65,535, behaviour at a problem's full size, and speed."
+)
+
+
+def verify(
+    candidate: str | os.PathLike[str],
+    op: str | os.PathLike[str] | Op,
+    *,
+    checks: str = "strict",
+    device: str = "auto",
+    seed: int = 0,
+    waive: Iterable[str] = (),
+    allow: Iterable[str] = (),
+    target: str | None = None,
+    timeout: float | None = None,
+    fail_fast: bool = False,
+    tolerance: float = 1e-2,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Report:
+    """Verify a kernel. Raises `UsageError` for bad arguments; whatever the kernel does, it gets a report.
+
+    Args:
+        candidate: A path, or source text (a string with a newline in it).
+        op: A built-in op's name, or the path of a KernelBench problem.
+        checks: "strict" for the gates with the loose check beside them, or "loose" for that alone.
+        device: "auto", "cpu" to emulate, "cuda" or "cuda:N".
+        waive: Ids of gates that are not run and do not count.
+        allow: "tf32" accepts TF32 products of fp32 operands.
+        target: The chip to compile for, such as "sm_100". By default the GPU's own, or sm_90.
+        timeout: Seconds for one call of the candidate. By default 60 emulated and 120 on a GPU.
+        fail_fast: Stop at the first failure.
+        tolerance: The loose check's atol and rtol.
+        progress: Called with a check's id, the probes done and the probes in all.
+    """
+    text = sources.read_candidate(candidate)
+    check_op(op)
+    pool.warm()
+    settings = resolve(
+        checks=checks,
+        device=device,
+        seed=seed,
+        waive=waive,
+        allow=allow,
+        target=target,
+        timeout=timeout,
+        fail_fast=fail_fast,
+        tolerance=tolerance,
+    )
+    label = os.fspath(candidate) if sources.is_path(candidate) else None
+    return examine(text, resolve_op(op), settings, label=label, progress=progress)
+
+
+def examine(
+    text: str,
+    op: Op,
+    settings: Settings,
+    *,
+    label: str | None = None,
+    progress: Progress | None = None,
+    only: tuple[str, Probe] | None = None,
+) -> Report:
+    """Verify with everything resolved. `label` is the candidate's path; `only` is a gate and probe to replay."""
+    from kgen_guard.gates import by_id
+    from kgen_guard.judge.examination import Examination
+    from kgen_guard.judge.subject import open_subject
+
+    started = time.monotonic()
+    source = sources.unfenced(text, (op.entry, "Model") if op.is_module else (op.entry,))
+    with open_subject(source, op, settings) as subject:
+        examination = Examination(op, settings, subject, progress)
+        if only is None:
+            examination.run()
+        else:
+            _check_probe(op, only[1])
+            examination.replay(by_id(only[0]), only[1])
+    command = ["kgen-guard", "replay", label or "CANDIDATE.py", *op.selector, *_options(settings)]
+    return Report(
+        verdict=examination.verdict,
+        reason=examination.doubt if examination.verdict == "inconclusive" else None,
+        op=op.name,
+        checks=settings.checks,
+        seed=settings.seed,
+        candidate_sha256=hashlib.sha256(source.encode()).hexdigest(),
+        environment=Environment(
+            device=settings.hardware,
+            target=settings.target,
+            sandbox="bubblewrap" if subject.session.sandboxed else "process",
+            versions={
+                "kgen-guard": __version__,
+                "python": platform.python_version(),
+                **{name: version(name) for name in ("torch", "triton")},
+            },
+        ),
+        allowed=list(settings.allow),
+        loose=examination.loose,
+        integrity=_replayable(examination.result(INTEGRITY), command),
+        gates=[_replayable(examination.result(gate_id), command) for gate_id in GATE_IDS],
+        notes=[one_line(note, 600) for note in examination.lab.notes] + [_EMULATION_NOTE] * settings.emulated,
+        seconds=round(time.monotonic() - started, 2),
+    )
+
+
+def _check_probe(op: Op, probe: Probe) -> None:
+    if set(probe.sizes) != set(op.axes) or min(probe.sizes.values(), default=1) < 1:
+        raise UsageError(f"a probe for {op.name} needs a positive size for each of: {', '.join(op.axes)}")
+    if probe.variant not in (None, *op.variants):
+        raise UsageError(f"{op.name} has no variant '{one_line(probe.variant or '', 60)}'")
+
+
+def _options(settings: Settings) -> list[str]:
+    allowances = [word for name in settings.allow for word in ("--allow", name)]
+    return ["--device", settings.device, "--target", settings.target, *allowances]
+
+
+def _replayable(result: GateResult, command: list[str]) -> GateResult:
+    def line(probe: Probe | None) -> str:
+        if probe is None:
+            return shlex.join([command[0], "verify", *command[2:]])
+        return shlex.join([*command, "--gate", result.id, "--probe", probe.model_dump_json(exclude_defaults=True)])
+
+    findings = [found.model_copy(update={"replay": line(found.probe)}) for found in result.findings]
+    return result.model_copy(update={"findings": findings})
