@@ -26,7 +26,7 @@ def feedback(
         return clip(head, budget)
     head = "\n".join(filter(None, [head, _regressions(report, earlier)]))
     lines = re.split("\r\n|\r|\n", source or "")
-    faults = _faults(report.findings)
+    faults = distinct_faults(report.findings)
     entries = [_entry(number, fault, lines) for number, fault in enumerate(faults, 1)]
 
     def text(shown: list[list[str]]) -> str:
@@ -71,8 +71,8 @@ def _regressions(report: Report, earlier: Sequence[Report]) -> str:
     return f"An earlier attempt passed {', '.join(broken)}, which this one broke." if broken else ""
 
 
-def _faults(findings: list[Finding]) -> list[list[Finding]]:
-    """Group the findings that show one fault. Within a kind, the report's order of gates is kept."""
+def distinct_faults(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Group the findings that show one fault, root causes first. Within a kind, gates keep their order."""
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in sorted(findings, key=lambda finding: _KINDS.index(finding.kind)):
         is_error = _KINDS.index(finding.kind) <= _KINDS.index("exception")
