@@ -10,7 +10,9 @@ from kgen_guard.records import Finding, Kind, Report
 from kgen_guard.text import clip, one_line
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
-_MOST_EXAMPLES = 3
+_SYMPTOMS: tuple[Kind, ...] = ("unwritten_output", "non_finite", "wrong_values", "wrong_gradient")
+"""What a fault of an earlier kind also looks like."""
+_MOST_EXAMPLES = 4
 
 
 def feedback(
@@ -73,55 +75,80 @@ def _regressions(report: Report, earlier: Sequence[Report]) -> str:
 
 def distinct_faults(findings: Sequence[Finding]) -> list[list[Finding]]:
     """Group the findings that show one fault, root causes first. Within a kind, gates keep their order."""
-    groups: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in sorted(findings, key=lambda finding: _KINDS.index(finding.kind)):
-        is_error = _KINDS.index(finding.kind) <= _KINDS.index("exception")
-        evidence = finding.message if is_error else finding.cause or ""
-        key: tuple[object, ...] = (finding.kind, finding.line or re.sub(r"\d+", "", evidence))
-        if not key[1]:  # With no cause of its own, it goes with what its gate has already found.
-            alike = (other for other in groups if other[0] == finding.kind)
-            key = next((other for other in alike if groups[other][-1].gate == finding.gate), key)
-        groups.setdefault(key, []).append(finding)
-    return list(groups.values())
+    ordered = sorted(findings, key=lambda finding: _KINDS.index(finding.kind))
+    groups: list[set[int]] = []
+    for place, finding in enumerate(ordered):
+        alike = [group for group in groups if any(_same_fault(ordered[other], finding) for other in group)]
+        if not alike and not finding.cause and not _is_error(finding):
+            alike = [group for group in groups if ordered[min(group)].kind == finding.kind][:1]
+        groups = [group for group in groups if group not in alike] + [{place}.union(*alike)]
+    return [[ordered[place] for place in sorted(group)] for group in sorted(groups, key=min)]
+
+
+def _same_fault(first: Finding, later: Finding) -> bool:
+    if _is_error(first):
+        places = {found.line or re.sub(r"\d+", "", found.message) for found in (first, later)}
+        return first.kind == later.kind and len(places) == 1
+    if first.kind != later.kind and later.kind not in _SYMPTOMS:
+        return False
+    same_probe = first.probe is not None and first.probe == later.probe
+    return same_probe or not set(_causes(first)).isdisjoint(_causes(later))
+
+
+def _is_error(finding: Finding) -> bool:
+    return _KINDS.index(finding.kind) <= _KINDS.index("exception")
+
+
+def _causes(finding: Finding) -> list[str]:
+    """A finding's cause holds one sentence for each clue."""
+    return re.split(r"(?<=\.) (?=[A-Z])", one_line(finding.cause, 500)) if finding.cause else []
 
 
 def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
-    """The fault with its first example, then further examples from other gates and outputs."""
+    """The fault with its first example, then the further examples that add the most."""
     first = fault[0]
     gates = ", ".join(dict.fromkeys(finding.gate for finding in fault))
     outputs = ", ".join(dict.fromkeys(finding.output for finding in fault if finding.output))
-    title = f"{number}. {first.kind.replace('_', ' ')}{f' in {outputs}' if outputs else ''} ({gates})"
+    kinds = ", ".join(dict.fromkeys(finding.kind.replace("_", " ") for finding in fault))
+    title = f"{number}. {kinds}{f' in {outputs}' if outputs else ''} ({gates})"
     lines = [one_line(title), one_line(first.message, 700)]
-    if first.line:
-        code = source[first.line - 1] if 0 < first.line <= len(source) else ""
-        lines.append(f"Line {first.line}: {one_line(code, 200)}" if code.strip() else f"Line {first.line}.")
-    lines += _evidence(first)
-    if first.cause:
-        lines.append(f"Likely cause: {one_line(first.cause, 400)}")
-
-    # The first finding of each other gate says more than a second output of the same gate.
-    by_gate = {finding.gate: finding for finding in reversed(fault)}
-    by_output = {finding.output: finding for finding in reversed(fault)}
-    others = [finding for finding in fault[1:] if finding is by_gate[finding.gate]]
-    others += [
-        finding for finding in fault[1:] if finding is by_output[finding.output] and finding not in others
-    ]
-    also = [
-        " ".join(
-            [f"   Also in {other.gate}{f', {one_line(other.output)}' if other.output else ''}.", *evidence]
-        )
-        for other in others
-        if other.message != first.message or other.index is not None
-        if (evidence := _evidence(other))
-    ]
-    return ["\n   ".join(lines), *also]
+    for line in list(dict.fromkeys(finding.line for finding in fault if finding.line))[:_MOST_EXAMPLES]:
+        code = source[line - 1] if 0 < line <= len(source) else ""
+        lines.append(f"Line {line}: {one_line(code, 200)}" if code.strip() else f"Line {line}.")
+    told = _causes(first)
+    entry = ["\n   ".join([*lines, *_evidence(first, told)])]
+    shown = [first]
+    while len(shown) < _MOST_EXAMPLES and not _is_error(first):
+        other = max(fault, key=lambda finding: _news(finding, shown))
+        if not any(_news(other, shown)):
+            break
+        causes = [cause for cause in _causes(other) if cause not in told]
+        place = one_line(", ".join(filter(None, [other.gate, other.output])))
+        entry.append(" ".join([f"   Also in {place}.", *_evidence(other, causes)]))
+        told = told + causes
+        shown.append(other)
+    return entry
 
 
-def _evidence(finding: Finding) -> list[str]:
+def _news(finding: Finding, shown: list[Finding]) -> tuple[bool, bool, bool]:
+    """Whether a finding adds a cause, a gate on another input, or an output."""
+    return (
+        bool(set(_causes(finding)).difference(*map(_causes, shown))),
+        all(finding.gate != old.gate and finding.probe != old.probe for old in shown),
+        finding.output is not None and all(finding.output != old.output for old in shown),
+    )
+
+
+def _evidence(finding: Finding, causes: list[str]) -> list[str]:
     lines = [f"Input: {finding.probe.describe()}."] if finding.probe else []
     if finding.expected is not None and finding.observed is not None:
         place = f"{finding.output or 'output'}{finding.index or ''}"
         lines.append(f"{place} is {finding.observed:.7g} and should be {finding.expected:.7g}.")
     if finding.where:
         lines.append(f"Where: {finding.where.rstrip('.')}.")
-    return [one_line(line) for line in lines]
+    if causes:
+        lines.append(f"Likely cause: {' '.join(causes)}")
+    return [one_line(line, 520) for line in lines]
+
+
+_faults = distinct_faults

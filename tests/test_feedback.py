@@ -6,7 +6,9 @@ from kgen_guard.records import LooseResult
 
 
 def test_root_causes_come_before_their_symptoms():
-    text = feedback(report(finding("CMP-01"), finding("RES-01", "out_of_bounds", "wrote past the end")))
+    text = feedback(
+        report(finding("CMP-01", size=8), finding("RES-01", "out_of_bounds", "wrote past the end"))
+    )
     assert text.index("1. out of bounds (RES-01)") < text.index("2. wrong values (CMP-01)")
 
 
@@ -28,10 +30,38 @@ def test_errors_merge_across_sizes_but_not_across_lines_or_causes():
             finding("CMP-03", "exception", "boom", line=7),
             finding("CMP-03", "exception", "boom", line=9),
             finding("CMP-03", cause="a missing mask"),
-            finding("ORD-03", cause="cancellation"),
+            finding("ORD-03", size=8, cause="cancellation"),
         )
     )
     assert "1. exception (CMP-01, CMP-03)" in text and "5. wrong values (ORD-03)" in text
+
+
+def test_symptoms_join_their_cause_and_no_clue_is_lost():
+    text = feedback(
+        report(
+            finding("RES-01", "out_of_bounds", size=1, cause="A mask is missing.", line=1),
+            finding("RES-01", "out_of_bounds", size=1, cause="A mask is missing.", line=2),
+            finding("CMP-03", size=2, cause="It ignores strides."),
+            finding("CMP-03", size=1, cause="It ignores strides. Rows repeat."),
+            finding("PRC-01", "wrong_dtype", size=3),
+            finding("PRC-01", "tf32", size=3),
+        ),
+        "load()\nstore()",
+    )
+    titles = [line for line in text.splitlines() if line[:1].isdigit()]
+    assert titles == [
+        "1. wrong dtype (PRC-01)",
+        "2. out of bounds, wrong values (RES-01, CMP-03)",
+        "3. tf32 (PRC-01)",
+    ]
+    for clue in (
+        "Line 1: load()",
+        "Line 2: store()",
+        "A mask is missing.",
+        "It ignores strides.",
+        "Rows repeat.",
+    ):
+        assert text.count(clue) == 1
 
 
 def test_the_evidence_is_given_and_other_outputs_add_theirs():

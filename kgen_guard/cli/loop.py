@@ -1,0 +1,81 @@
+"""`kgen-guard loop`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from kgen_guard.cli import options
+
+_MODEL = (
+    "openai:NAME, anthropic:NAME, cmd:PROGRAM, replay:PATH or scripted. "
+    "Default: the provider whose key is set, or else scripted."
+)
+_BASE_URL = "A compatible server, such as http://localhost:8000/v1. Its key, if any, is KGEN_GUARD_API_KEY."
+_OUT = "The run folder. Default: one under runs/ for this job, so that the same command resumes."
+
+
+def loop(
+    op: options.OpName = None,
+    problem: options.Problem = None,
+    model: Annotated[str | None, typer.Option(help=_MODEL, metavar="PROVIDER:NAME")] = None,
+    base_url: Annotated[str | None, typer.Option(help=_BASE_URL, metavar="URL")] = None,
+    out: Annotated[Path | None, typer.Option(help=_OUT, metavar="DIR")] = None,
+    rounds: Annotated[int, typer.Option(help="The most rounds to spend on reaching a pass.")] = 5,
+    speed_rounds: Annotated[int, typer.Option(help="Further rounds that ask for speed. Needs a GPU.")] = 0,
+    token_limit: Annotated[
+        int | None, typer.Option(help="Start no round once this many tokens are spent.")
+    ] = None,
+    time_limit: Annotated[float | None, typer.Option(help="Stop asking after this many seconds.")] = None,
+    reply_tokens: Annotated[int | None, typer.Option(help="The most tokens in one reply.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Templates to use instead of ours.", metavar="DIR")
+    ] = None,
+    checks: options.Checks = "strict",
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+    waive: options.Waive = None,
+    allow: options.Allow = None,
+    target: options.Target = None,
+    timeout: options.Timeout = None,
+    tolerance: options.Tolerance = 1e-2,
+    as_json: options.Json = False,
+) -> None:
+    """Have a model write a kernel, and repair it until it passes every gate."""
+    from kgen_guard.cli.loop_view import LoopView
+    from kgen_guard.loop import repair_loop
+    from kgen_guard.providers import default_model
+
+    view = LoopView(Console(stderr=as_json), why_this_model=None if model else default_model()[1])
+    try:
+        result = repair_loop(
+            options.choose_op(op, problem),
+            model,
+            out=out,
+            rounds=rounds,
+            speed_rounds=speed_rounds,
+            token_limit=token_limit,
+            time_limit=time_limit,
+            reply_tokens=reply_tokens,
+            base_url=base_url,
+            prompts=prompts,
+            checks=checks,
+            device=device,
+            seed=seed,
+            waive=waive or (),
+            allow=allow or (),
+            target=target,
+            timeout=timeout,
+            tolerance=tolerance,
+            _watcher=view,
+        )
+    except KeyboardInterrupt:
+        view.note("Interrupted. The same command resumes this run.")
+        raise typer.Exit(130) from None
+    view.conclude(result)
+    if as_json:
+        options.print_json(result)
+    raise typer.Exit(options.EXIT_STATUS[result.verdict])

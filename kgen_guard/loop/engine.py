@@ -1,0 +1,140 @@
+"""The loop itself: prompt, reply, extract, verify, confirm, time."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kgen_guard.errors import VerifierError
+from kgen_guard.extract import extract_code
+from kgen_guard.loop.folder import RunFolder
+from kgen_guard.loop.limits import Limits
+from kgen_guard.loop.prompting import next_prompt
+from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
+from kgen_guard.loop.watcher import Watcher
+from kgen_guard.ops.base import Op
+from kgen_guard.prompts import Prompts
+from kgen_guard.providers import Model, ProviderError, Reply, Request, ask
+from kgen_guard.providers.base import digest
+from kgen_guard.records import Report
+from kgen_guard.settings import Settings
+from kgen_guard.sources import MAX_SOURCE_BYTES
+from kgen_guard.text import one_line
+from kgen_guard.timing import time_against_baseline
+from kgen_guard.verifier import verify
+
+
+@dataclass
+class Loop:
+    job: Job
+    op: Op
+    model: Model
+    settings: Settings
+    limits: Limits
+    prompts: Prompts
+    folder: RunFolder
+    watcher: Watcher
+    rounds: list[Round] = field(default_factory=list)
+
+    def run(self) -> LoopResult:
+        self.rounds = self.folder.settled_rounds()
+        self.watcher.opened(self.job, self.folder.path, self.rounds)
+        while (stop := self.limits.stop(self.rounds, self.model.replies)) is None:
+            self.folder.file("result.json").unlink(missing_ok=True)
+            round = self._play(len(self.rounds) + 1)
+            self.folder.write("round.json", round, round.number)
+            self.rounds.append(round)
+            self._keep_best()
+            self.watcher.finished(round)
+        best = self._keep_best()
+        result = LoopResult(
+            verdict=verdict_of(self.rounds),
+            stop=stop,
+            op=self.job.op,
+            model=self.job.model,
+            scripted=self.job.scripted,
+            folder=str(self.folder.path),
+            best_round=best.number if best else None,
+            rounds=self.rounds,
+        )
+        self.folder.write("result.json", result)
+        return result
+
+    def _play(self, number: int) -> Round:
+        self.watcher.started(number)
+        try:
+            reply = self._reply(number)
+        except ProviderError as error:
+            return Round(number=number, outcome="provider_error", reason=str(error))
+        started = time.monotonic()
+        entries = (self.op.entry, "Model") if self.op.is_module else (self.op.entry,)
+        if reply.finish != "complete":
+            round = Round(number=number, outcome=reply.finish)
+        elif (source := extract_code(reply.text, entries)) is None:
+            round = Round(number=number, outcome="no_code")
+        elif "\0" in source or len(source.encode()) > MAX_SOURCE_BYTES:
+            round = Round(number=number, outcome="no_code", reason="the reply is too large, or is not text")
+        else:
+            round = self._judge(number, source)
+        cost = reply.model_dump(include={"input_tokens", "output_tokens", "tokens_estimated"})
+        return round.model_copy(update={**cost, "seconds": reply.seconds + time.monotonic() - started})
+
+    def _reply(self, number: int) -> Reply:
+        """The stored reply if there is one. A new one is on disk before anything else is done with it."""
+        reply = self.folder.read("reply.json", Reply, number)
+        if reply is None:
+            prompt = next_prompt(self.prompts, self.op, self.settings, self.rounds)
+            self.folder.write("prompt.md", prompt, number)
+            with self.watcher.waiting(f"Asking {self.model.name}"):
+                deadline = time.monotonic() + self.limits.seconds_left(self.rounds)
+                request = Request(prompt, number, self.limits.reply_tokens, deadline)
+                reply = ask(self.model, request, self.watcher.note)
+                self.folder.write("reply.json", reply, number)
+        else:
+            self.watcher.note("Using the stored reply.")
+        self.folder.write("reply.md", reply.text, number)
+        return reply
+
+    def _judge(self, number: int, source: str) -> Round:
+        kernel = self.folder.write("kernel.py", source, number)
+        # A repair is first tried on the seed that showed the fault.
+        seed = next((round.report.seed for round in self.rounds[::-1] if round.report), self.settings.seed)
+        fresh_seed = (seed + 1 + int(digest(source)[:7], 16)) % 2**31
+        try:
+            report = self._verify(kernel, seed, "report.json", number)
+            if report.passed:
+                self.watcher.note(f"Passed on seed {seed}. Confirming on seed {fresh_seed}.")
+                confirmation = self._verify(kernel, fresh_seed, "confirmation.json", number)
+                report = report if confirmation.passed else confirmation
+        except VerifierError as error:
+            return Round(number=number, outcome="inconclusive", reason=one_line(str(error)), source=source)
+        round = Round(
+            number=number, outcome=report.verdict, reason=report.reason, source=source, report=report
+        )
+        if not report.passed:
+            return round
+        return round.model_copy(update={"confirmed_on_seed": fresh_seed, **self._time(number, source)})
+
+    def _verify(self, kernel: Path, seed: int, name: str, number: int) -> Report:
+        with self.watcher.verifying() as progress:
+            report = verify(kernel, self.op, progress=progress, **{**dict(self.settings), "seed": seed})
+        self.folder.write(name, report, number)
+        return report
+
+    def _time(self, number: int, source: str) -> dict[str, object]:
+        if self.settings.emulated:
+            return {}
+        try:
+            with self.watcher.waiting("Timing"):
+                timing = time_against_baseline(source, self.op, self.settings)
+        except VerifierError as error:
+            return {"reason": f"not timed: {one_line(str(error))}"}
+        self.folder.write("timing.json", timing, number)
+        return {"timing": timing}
+
+    def _keep_best(self) -> Round | None:
+        best = best_of(self.rounds)
+        if best and best.source:
+            self.folder.write("best.py", best.source)
+        return best

@@ -1,0 +1,100 @@
+"""What a run of the loop stores and returns. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from kgen_guard.records import Record, Report, Timing, Verdict
+
+Outcome = Literal[
+    "pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"
+]
+Stop = Literal[
+    "passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"
+]
+
+
+class Job(Record):
+    """All that must be the same for a run to be resumed. Limits are not part of it."""
+
+    schema_version: Literal[1] = 1
+    op: str
+    op_fingerprint: str
+    model: str
+    model_fingerprint: str
+    scripted: bool
+    prompts_fingerprint: str | None
+    checks: str
+    seed: int
+    waive: list[str]
+    allow: list[str]
+    target: str | None
+    tolerance: float
+    hardware: str
+
+
+class Round(Record):
+    """One request to the model, and what came of it."""
+
+    schema_version: Literal[1] = 1
+    number: int
+    outcome: Outcome
+    reason: str | None = None
+    """Why there is no verdict, or no timing on a GPU."""
+    source: str | None = None
+    report: Report | None = None
+    """The report that decided the outcome. None if the reply gave nothing to verify."""
+    confirmed_on_seed: int | None = None
+    timing: Timing | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    tokens_estimated: bool = False
+    seconds: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def settled(self) -> bool:
+        """False if the provider or the verifier failed: the run ends, and resuming repeats this round."""
+        return self.outcome not in ("provider_error", "inconclusive")
+
+
+class LoopResult(Record):
+    """How a run ended."""
+
+    schema_version: Literal[1] = 1
+    verdict: Verdict
+    stop: Stop
+    op: str
+    model: str
+    scripted: bool
+    """The replies came from the bundled script, not from a language model."""
+    folder: str
+    best_round: int | None
+    rounds: list[Round]
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def best(self) -> Round | None:
+        """The round with the fastest verified kernel."""
+        return None if self.best_round is None else self.rounds[self.best_round - 1]
+
+
+def best_of(rounds: Sequence[Round]) -> Round | None:
+    """The fastest passing round. Among equals, the first."""
+    passed = [round for round in rounds if round.outcome == "pass"]
+    return max(passed, key=lambda round: round.timing.speedup if round.timing else 0.0, default=None)
+
+
+def verdict_of(rounds: Sequence[Round]) -> Verdict:
+    """A run fails only if it ran its course and a kernel was shown to be wrong."""
+    outcomes = {round.outcome for round in rounds}
+    if "pass" in outcomes:
+        return "pass"
+    return "fail" if "fail" in outcomes and rounds[-1].settled else "inconclusive"

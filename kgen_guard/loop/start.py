@@ -1,0 +1,88 @@
+"""Checks a request for a run, and starts or resumes it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgen_guard.errors import UsageError
+from kgen_guard.loop.folder import default_path, open_folder
+from kgen_guard.loop.limits import DEFAULT_ROUNDS, Limits
+from kgen_guard.loop.records import Job, LoopResult
+from kgen_guard.loop.watcher import Watcher
+from kgen_guard.ops import resolve_op
+from kgen_guard.prompts import Prompts
+from kgen_guard.providers import resolve_model
+from kgen_guard.settings import resolve
+
+if TYPE_CHECKING:
+    from kgen_guard.ops.base import Op
+
+
+def repair_loop(
+    op: str | Path | Op,
+    model: str | Callable[[str], str] | None = None,
+    *,
+    out: str | Path | None = None,
+    rounds: int = DEFAULT_ROUNDS,
+    speed_rounds: int = 0,
+    token_limit: int | None = None,
+    time_limit: float | None = None,
+    reply_tokens: int | None = None,
+    base_url: str | None = None,
+    prompts: str | Path | None = None,
+    checks: str = "strict",
+    device: str = "auto",
+    seed: int = 0,
+    waive: Sequence[str] = (),
+    allow: Sequence[str] = (),
+    target: str | None = None,
+    timeout: float | None = None,
+    tolerance: float = 1e-2,
+    _watcher: Watcher | None = None,
+) -> LoopResult:
+    """Have `model` write a kernel for `op`, and repair it until it passes or a limit is reached.
+
+    `model` is a `--model` value, or a function from prompt to reply. Every step is stored in `out`, and a
+    second call with the same job resumes there. The other arguments are the options of `kgen-guard loop`.
+    A failure of the provider or the verifier is an inconclusive result; wrong usage raises UsageError.
+    """
+    limits = Limits(rounds, speed_rounds, token_limit, time_limit, reply_tokens)
+    templates = Prompts(prompts)
+    op = resolve_op(op)
+    provider = resolve_model(model, op.name, base_url)
+    settings = resolve(
+        checks=checks,
+        device=device,
+        seed=seed,
+        waive=waive,
+        allow=allow,
+        target=target,
+        timeout=timeout,
+        tolerance=tolerance,
+    )
+    if speed_rounds and settings.emulated:
+        raise UsageError("--speed-rounds needs a GPU: an emulated kernel cannot be timed")
+    job = Job(
+        op=op.name,
+        op_fingerprint=op.fingerprint,
+        model=provider.name,
+        model_fingerprint=provider.fingerprint,
+        scripted=provider.scripted,
+        prompts_fingerprint=templates.fingerprint,
+        checks=settings.checks,
+        seed=settings.seed,
+        waive=sorted(settings.waive),
+        allow=sorted(settings.allow),
+        target=settings.target,
+        tolerance=settings.tolerance,
+        hardware=settings.hardware,
+    )
+    # Nothing tells whether a function is the one that ran before, so it resumes only where `out` says so.
+    path = Path(out) if out is not None else default_path(job, uuid.uuid4().hex if callable(model) else "")
+    from kgen_guard.loop.engine import Loop  # Loads torch, which a reader of stored runs does not need.
+
+    with open_folder(path, job) as folder:
+        return Loop(job, op, provider, settings, limits, templates, folder, _watcher or Watcher()).run()

@@ -1,0 +1,29 @@
+"""How a front end follows a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from kgen_guard.loop.records import Job, Round
+
+Progress = Callable[[str, int, int], None]
+
+
+class Watcher:
+    """Is told of each step, and does nothing. The terminal overrides it."""
+
+    def opened(self, job: Job, folder: Path, stored: Sequence[Round]) -> None: ...
+
+    def started(self, number: int) -> None: ...
+
+    def note(self, message: str) -> None: ...
+
+    def waiting(self, what: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def verifying(self) -> AbstractContextManager[Progress | None]:
+        return nullcontext()
+
+    def finished(self, round: Round) -> None: ...
