@@ -18,6 +18,7 @@ from kgen_guard.ops.base import Op, VoidProbe
 from kgen_guard.records import Finding, GateResult, LooseResult, Probe, Verdict
 from kgen_guard.settings import Settings
 from kgen_guard.text import one_line
+from kgen_guard.threads import single_threaded
 
 Progress = Callable[[str, int, int], None]
 _ENOUGH_FAILURES = 6
@@ -65,7 +66,8 @@ class Examination:
 
     def _guarded(self, steps: Callable[[], None]) -> None:
         try:
-            steps()
+            with single_threaded():
+                steps()
         except ProbeFailed as failed:
             self._cannot_run(failed.finding)
         except (NotRun, VerifierError) as error:

@@ -28,6 +28,7 @@ from kgen_guard.problems.sizing import Sizing
 from kgen_guard.problems.tracing import Selections
 from kgen_guard.records import Probe
 from kgen_guard.text import one_line
+from kgen_guard.threads import single_threaded
 from kgen_guard.weights import Weight, named_weights, summarise
 
 EVAL = "in eval mode"
@@ -59,7 +60,8 @@ class Problem(Op):
             self.preamble = self._program.imports
             self._sizing = Sizing(self._program)
             self.axes = self._sizing.axes
-            self._study()
+            with single_threaded():
+                self._study()
         except (Exception, SystemExit) as error:
             lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == filename]
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"

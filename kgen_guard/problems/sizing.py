@@ -127,6 +127,7 @@ class Sizing:
         sizes = dict(self.base)
         for name, base in self.base.items():
             below = range(min(self.own[name], base + base // 4 + 1), 2, -1)
-            primes = (n for n in below if all(n % d for d in range(2, min(n, 64))) and n not in sizes.values())
-            sizes = self._nearest(sizes, name, next(primes, base)) or sizes
+            primes = [n for n in below[:200] if all(n % d for d in range(2, min(n, 128)))] or [base]
+            unused = (n for n in primes if n not in sizes.values() and 2 * n >= base)
+            sizes = self._nearest(sizes, name, next(unused, primes[0])) or sizes
         return sizes
