@@ -70,6 +70,8 @@ class LoopView(Watcher):
     def finished(self, round: Round) -> None:
         if round.report:
             print_report(self.console, round.report, brief=True)
+            if round.outcome == "fail" and not round.report.findings and round.report.loose.message:
+                self._say(one_line(round.report.loose.message, 600))
         if round.outcome in _UNJUDGED:
             self._say(_UNJUDGED[round.outcome], "yellow")
         if round.reason and not (round.report and round.report.reason):
