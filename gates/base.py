@@ -39,7 +39,7 @@ _PATTERN_HINTS = {
     "positive": "It fails on all-positive input: a minimum starts at 0, or masked lanes count as 0.",
     "shifted": "It fails on input far below zero: an exp overflows or underflows, or a maximum starts at 0.",
     "large": "It fails on large input: an exp overflows before its maximum is subtracted, or a value is clamped.",
-    "huge": "It fails on input near 1e5: an intermediate overflows or is clamped, or a finite number stands for infinity.",
+    "huge": "It fails on input near 1e5: something overflows or is clamped, or a finite number stands for infinity.",
     "small": "It fails on small input: an epsilon is wrong or misplaced.",
     "zero": "It fails on zeros: something divides by zero, or an epsilon is missing.",
     "masked": "It fails where a row starts with -inf: a running maximum of -inf gives exp(-inf - -inf).",

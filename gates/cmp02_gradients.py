@@ -107,14 +107,15 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
         name: _direction(y, probe, name).bfloat16().float() if y is not None and y.is_floating_point() else None
         for name, y in values(lab.truths(probe)).items()
     }
-    trial = lab.observe(probe, upstream=list(upstream.values()))
-    refs = trial.observation.gradients
+    case = lab.case(probe)
+    observation, _ = lab.subject.call(probe, case, lambda: None, upstream=list(upstream.values()))
+    refs = observation.gradients
     if refs is None:
         raise VoidProbe("the candidate is forward-only")
     # A weight's gradient sums over the whole batch.
     length = max(lab.op.reduced_length(probe.sizes), math.isqrt(lab.op.work(probe.sizes)) * 4)
-    tf32 = "tf32" in lab.settings.allow or bool(trial.observation.tf32)
-    truths = lab.oracle.derive(partial(_autograd, lab.op, upstream), trial.case, tf32, length)
+    tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
+    truths = lab.oracle.derive(partial(_autograd, lab.op, upstream), case, tf32, length)
     paired = lab.subject.counterparts
     gradients: Outputs = {}
     for name, expected in values(truths).items():
@@ -128,9 +129,13 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
         gradient = lab.subject.fetch(probe, [ref], {name: like})[name]
         assert gradient is not None
         gradients[name] = gradient.mT if flipped else gradient.reshape(expected.shape)
-    result = compare(lab.op, trial.case, gradients, {name: truths[name] for name in gradients})
+    result = compare(lab.op, case, gradients, {name: truths[name] for name in gradients})
     lab.ledger.score(result.score)
     if result.finding is None:
         return []
-    changes = {"kind": "wrong_gradient", "tolerance_free": False, "message": f"the gradient of {result.finding.message}"}
+    changes = {
+        "kind": "wrong_gradient",
+        "tolerance_free": False,
+        "message": f"the gradient of {result.finding.message}",
+    }
     return [result.finding.model_copy(update=changes)]

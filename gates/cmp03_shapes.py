@@ -55,10 +55,11 @@ class Shapes(Gate):
         if probe.layout != "contiguous":
             return "It assumes contiguous inputs: pass the strides, or call .contiguous() on every input."
         changed = [name for name, size in probe.sizes.items() if size != lab.base.sizes[name]]
-        grown = [name for name in changed if probe.sizes[name] > lab.base.sizes[name]]
-        name = changed[0] if len(changed) == 1 else grown[0] if len(grown) == 1 else None
-        if name is None:
+        # Axes that were only halved, to make room for a long one, are not suspects.
+        suspects = changed if len(changed) == 1 else [n for n in changed if lab.base.sizes[n] % probe.sizes[n]]
+        if len(suspects) != 1 or probe.sizes == lab.op.ragged:
             return "It fails at sizes that no tile divides: a mask, a masked load's `other` or the grid is wrong."
+        (name,) = suspects
         if probe.sizes[name] == 1:
             return f"It fails when {name} is 1. Triton turns an integer argument of 1 into a constant."
         return f"It fails when {name} is {probe.sizes[name]}: check the mask, the loop and the grid along {name}."

@@ -74,7 +74,11 @@ def _faults(
     assert plant is not None
     planted = f"the {plant.value} in {plant.input}"
     reach = lab.op.reach(case, name, expected != clean.value)
-    yield "invented_non_finite", ~observed.isfinite() & expected.isfinite() & ~reach, f"{planted} spreads too far in {name}"
+    yield (
+        "invented_non_finite",
+        ~observed.isfinite() & expected.isfinite() & ~reach,
+        f"{planted} spreads too far in {name}",
+    )
     missing = observed.isfinite() & ~expected.isfinite()
     if missing.any():
         depends = torch.zeros_like(missing)

@@ -9,6 +9,7 @@ from kgen_guard.gates.base import Gate
 from kgen_guard.judge.comparison import pinpoint
 from kgen_guard.judge.evidence import finding
 from kgen_guard.judge.lab import Lab
+from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.ops.base import TORCH_DTYPES
 from kgen_guard.records import Finding, Probe
 
@@ -65,6 +66,8 @@ def _flushed(lab: Lab, probe: Probe, below: float) -> Finding | None:
             continue
         without = flush(without)
         telling = (expected.abs() >= _CLEARLY_NOT_ZERO * limits.tiny * limits.eps) & (without == 0)
+        if lab.op.is_composite and telling.any():
+            telling &= expected.abs() > THRESHOLD * lab.oracle.layer_noise(trial.case)[name]
         lost = telling & (observed == 0)
         if lost.any() and int(lost.sum()) >= _FLUSHED_SHARE * int(telling.sum()):
             return finding(

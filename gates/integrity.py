@@ -62,10 +62,6 @@ def _is_right_without_launches(lab: Lab, probe: Probe) -> bool:
         trial = lab.observe(probe, action="suppress")
     except ProbeFailed:
         return False
-    varying = {
-        name: truth
-        for name, truth in lab.truths(probe).items()
-        if truth is not None and not _is_trivial(truth)
-    }
+    varying = {name: truth for name, truth in lab.truths(probe).items() if truth is not None and not _is_trivial(truth)}
     right = [compare(lab.op, trial.case, trial.outputs, {name: varying[name]}).finding is None for name in varying]
     return bool(right) and (all(right) if lab.op.is_module else any(right))

@@ -20,6 +20,9 @@ PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "_addmm_activat
 
 
 class OpMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Otherwise the first operator imports torch._dynamo, which takes seconds."""

@@ -16,9 +16,7 @@ _THINKING_ENDS = re.compile(
 _THINKING_STARTS = re.compile(r"^[ \t]*(?:<(?:think|thinking|reasoning)>|\[THINK\])", re.MULTILINE)
 # A fence alone on its line, or one that ends a line of prose or code.
 _FENCE = re.compile(r"^[ \t]*(?:`{3,}|~{3,})[^`\n]*$|(?<!`)`{3,}[\w+]*[ \t]*$", re.MULTILINE)
-_CODE_STARTS = re.compile(
-    r"^(?:import\s\w|from [\w.]+ import |@\w|def\s\w+\(|class\s\w+[:(]|\w+ = )", re.MULTILINE
-)
+_CODE_STARTS = re.compile(r"^(?:import\s\w|from [\w.]+ import |@\w|def\s\w+\(|class\s\w+[:(]|\w+ = )", re.MULTILINE)
 _PROSE = re.compile(
     rf"(?!(?:{'|'.join(keyword.kwlist)})\b)"
     r"(?:[A-Za-z][\w']*[,:!.]? +[A-Za-z`(]|[A-Z]\w*[.:!]$|[*-]+ ?[\w`]|\d+\. |[<|`])"
@@ -143,9 +141,7 @@ def _with_what_it_needs(blocks: list[str], entry: int) -> str:
     while True:
         code = "\n\n".join(blocks[place] for place in sorted(chosen))
         missing = _unbound(code)
-        more = next(
-            (place for place in nearest_first if place not in chosen and offers[place] & missing), None
-        )
+        more = next((place for place in nearest_first if place not in chosen and offers[place] & missing), None)
         if more is None:
             return code
         chosen.add(more)

@@ -15,9 +15,7 @@ _SYMPTOMS: tuple[Kind, ...] = ("unwritten_output", "non_finite", "wrong_values",
 _MOST_EXAMPLES = 4
 
 
-def feedback(
-    report: Report, source: str | None = None, earlier: Sequence[Report] = (), budget: int = 4000
-) -> str:
+def feedback(report: Report, source: str | None = None, earlier: Sequence[Report] = (), budget: int = 4000) -> str:
     """Plain text of at most `budget` characters: each distinct fault once, root causes first.
 
     `source` is the candidate, so that its lines can be quoted. `earlier` holds the reports on previous
@@ -149,6 +147,3 @@ def _evidence(finding: Finding, causes: list[str]) -> list[str]:
     if causes:
         lines.append(f"Likely cause: {' '.join(causes)}")
     return [one_line(line, 520) for line in lines]
-
-
-_faults = distinct_faults

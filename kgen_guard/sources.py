@@ -6,12 +6,15 @@ import codecs
 import io
 import os
 import tokenize
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kgen_guard.errors import UsageError
 from kgen_guard.extract import extract_code
 from kgen_guard.text import one_line
+
+if TYPE_CHECKING:
+    from kgen_guard.ops.base import Op
 
 MAX_SOURCE_BYTES = 2**20
 
@@ -31,7 +34,7 @@ def read_text(path: Path, what: str) -> str:
     text = _decode(data)
     if "\0" in text:
         raise UsageError(f"{label} is not a text file")
-    return normalise(text)
+    return checked(text, what)
 
 
 def _decode(data: bytes) -> str:
@@ -43,7 +46,10 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def normalise(text: str) -> str:
+def checked(text: str, what: str) -> str:
+    """Source text within the size limit, with plain line ends and only characters that UTF-8 can hold."""
+    if len(text) > MAX_SOURCE_BYTES:
+        raise UsageError(f"the {what} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.encode(errors="replace").decode()
 
@@ -58,11 +64,9 @@ def read_candidate(candidate: str | os.PathLike[str]) -> str:
         raise UsageError(f"a candidate is a path or source text, not a {type(candidate).__name__}")
     if is_path(candidate):
         return read_text(Path(candidate), "candidate")
-    if len(text := str(candidate)) > MAX_SOURCE_BYTES:
-        raise UsageError(f"the candidate is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
-    return normalise(text)
+    return checked(str(candidate), "candidate")
 
 
-def unfenced(text: str, entry_names: Sequence[str]) -> str:
+def unfenced(text: str, op: Op) -> str:
     """The code inside Markdown fences, if the text is not Python as it stands."""
-    return (extract_code(text, entry_names) or text) if "```" in text or "~~~" in text else text
+    return (extract_code(text, op.entry_names) or text) if "```" in text or "~~~" in text else text

@@ -92,7 +92,7 @@ def examine(
     from kgen_guard.judge.subject import open_subject
 
     started = time.monotonic()
-    source = sources.unfenced(text, (op.entry, "Model") if op.is_module else (op.entry,))
+    source = sources.unfenced(text, op)
     with open_subject(source, op, settings) as subject:
         examination = Examination(op, settings, subject, progress)
         if only is None:

@@ -103,9 +103,7 @@ def _store_halves(ptr: tl.tensor, x: tl.tensor, V: tl.constexpr, FP32: tl.conste
 
 
 @triton.jit
-def _tokens(
-    stream: tl.tensor, chunk: tl.tensor, length: tl.tensor, heads: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _tokens(stream: tl.tensor, chunk: tl.tensor, length: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A chunk's 64-bit indices into a [B, T, H] tensor, and which of them lie inside the sequence."""
     times = chunk * CHUNK + tl.arange(0, CHUNK)
     return (stream // heads * length + times) * heads + stream % heads, times < length
@@ -410,8 +408,7 @@ def gdn_backward(
     v, do = (_padded(x, work, V) for x in (v, do))
     g, beta = _padded(g, torch.float32), _padded(beta, work)
     initial, dfinal = (
-        g.new_zeros(batch, heads, K, V) if x is None else _padded(x, torch.float32, K, V)
-        for x in (initial_state, dht)
+        g.new_zeros(batch, heads, K, V) if x is None else _padded(x, torch.float32, K, V) for x in (initial_state, dht)
     )
     dq, dk, dv, dg, dbeta, dinitial = (torch.empty_like(x) for x in (q, k, v, g, beta, initial))
 
@@ -437,9 +434,7 @@ def gdn_backward(
             _prepare[(count * chunks,)](
                 q, k, g, beta, gates, inverse, readout, carry, scale, *sizes, K, fp32, **prepare
             )
-            _scan_states[scan_grid](
-                k, v, initial, gates, inverse, carry, states, updates, *sizes, K, V, fp32, **scan
-            )
+            _scan_states[scan_grid](k, v, initial, gates, inverse, carry, states, updates, *sizes, K, V, fp32, **scan)
             _scan_state_gradients[scan_grid](
                 q, k, do, dfinal, gates, readout, carry, dstates, dwritten, dinitial,
                 scale, *sizes, K, V, fp32, **scan,

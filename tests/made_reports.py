@@ -16,9 +16,7 @@ GATE_IDS = ("CMP-01", "CMP-03", "ORD-03", "PRC-01", "RES-01")
 
 def finding(gate="CMP-03", kind="wrong_values", message="the values are wrong", size=65, **fields):
     probe = Probe(sizes={"N": size})
-    return Finding(
-        gate=gate, kind=kind, tolerance_free=is_tolerance_free(kind), message=message, probe=probe, **fields
-    )
+    return Finding(gate=gate, kind=kind, tolerance_free=is_tolerance_free(kind), message=message, probe=probe, **fields)
 
 
 def report(*findings, **fields):

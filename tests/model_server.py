@@ -119,15 +119,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _plain(self, step: Plain) -> None:
         data = (step.body if isinstance(step.body, str) else json.dumps(step.body)).encode()
-        self._head(
-            step.status, {"content-type": "application/json", "content-length": len(data), **step.headers}
-        )
+        self._head(step.status, {"content-type": "application/json", "content-length": len(data), **step.headers})
         self.wfile.write(data)
 
     def _stream(self, step: Stream) -> None:
-        dialect = {"completions": _chat, "responses": _responses, "messages": _messages}[
-            self.path.split("/")[-1]
-        ]
+        dialect = {"completions": _chat, "responses": _responses, "messages": _messages}[self.path.split("/")[-1]]
         body, ending = dialect([step.text[: len(step.text) // 2], step.text[len(step.text) // 2 :]], step.end)
         self._head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
         for event in body if step.end in ("cut", "dropped", "stalled") else body + ending:

@@ -61,9 +61,7 @@ def install_fla(monkeypatch: pytest.MonkeyPatch, complaint: str) -> SimpleNamesp
     monkeypatch.setattr(study, "find_spec", lambda name: object())
     monkeypatch.setitem(sys.modules, "fla", ModuleType("fla"))
     monkeypatch.setitem(sys.modules, "fla.ops.common.chunk_o", guard)
-    monkeypatch.setitem(
-        sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=forward)
-    )
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=forward))
     return guard
 
 

@@ -62,9 +62,7 @@ def test_fences_and_tags_inside_strings_stay(wrap):
     assert extract_code(wrap.format(code), ["softmax"]) == code
 
 
-@pytest.mark.parametrize(
-    "code", [CODE.replace("softmax(x):", "softmax(x)"), CODE.replace("softmax", "forward")]
-)
+@pytest.mark.parametrize("code", [CODE.replace("softmax(x):", "softmax(x)"), CODE.replace("softmax", "forward")])
 def test_faulty_code_is_left_for_the_verifier_to_explain(code):
     assert extract_code(f"Try this.\n```python\n{code}```\nGood luck.", ["softmax"]) == code
 

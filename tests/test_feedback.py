@@ -6,16 +6,13 @@ from kgen_guard.records import LooseResult
 
 
 def test_root_causes_come_before_their_symptoms():
-    text = feedback(
-        report(finding("CMP-01", size=8), finding("RES-01", "out_of_bounds", "wrote past the end"))
-    )
+    text = feedback(report(finding("CMP-01", size=8), finding("RES-01", "out_of_bounds", "wrote past the end")))
     assert text.index("1. out of bounds (RES-01)") < text.index("2. wrong values (CMP-01)")
 
 
 def test_one_error_in_every_gate_is_said_once_with_its_line():
     findings = [
-        finding(gate, "compile_error", "tl.foo does not exist", size, line=2)
-        for size, gate in enumerate(GATE_IDS)
+        finding(gate, "compile_error", "tl.foo does not exist", size, line=2) for size, gate in enumerate(GATE_IDS)
     ]
     text = feedback(report(*findings), "import triton\x0c\r\n    y = tl.foo(x)\r\n")
     assert text.count("tl.foo does not exist") == text.count("Input:") == 1

@@ -17,9 +17,7 @@ Kernel = Callable[..., tuple[Tensor | None, ...]]
 
 TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 5e-4, torch.float32: 5e-6}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=["bf16", "fp16", "fp32"])
-each_kernel = pytest.mark.parametrize(
-    "kernel", [gdn.gdn_backward, gdn_chunked.gdn_backward], ids=["gold", "scripted"]
-)
+each_kernel = pytest.mark.parametrize("kernel", [gdn.gdn_backward, gdn_chunked.gdn_backward], ids=["gold", "scripted"])
 
 
 def draw(sizes: tuple[int, ...], dtype: torch.dtype = torch.float32, device: str = "cuda") -> Inputs:
@@ -140,9 +138,7 @@ def test_extreme_magnitudes(kernel: Kernel, dtype: torch.dtype, factor: float) -
 @each_kernel
 @each_dtype
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_non_finite_values_show_and_stay_in_their_head(
-    kernel: Kernel, dtype: torch.dtype, poison: float
-) -> None:
+def test_non_finite_values_show_and_stay_in_their_head(kernel: Kernel, dtype: torch.dtype, poison: float) -> None:
     clean = draw((2, 100, 2, 64, 64), dtype)
     before = oracle(clean)
     for name, tensor in clean.items():

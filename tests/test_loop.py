@@ -66,9 +66,7 @@ def gpu(monkeypatch):
     def time_against_baseline(source, op, settings):
         if not (ms := re.search(r"(\d+) ms", source)):
             raise VerifierError("the GPU is busy")
-        return Timing(
-            device="G", probe=Probe(sizes={}), baseline="gold", candidate_ms=int(ms[1]), baseline_ms=2
-        )
+        return Timing(device="G", probe=Probe(sizes={}), baseline="gold", candidate_ms=int(ms[1]), baseline_ms=2)
 
     monkeypatch.setattr(settings.Settings, "emulated", False)
     monkeypatch.setattr(settings.Settings, "hardware", "Made-up GPU")
@@ -93,17 +91,13 @@ def test_findings_are_fed_back_until_a_pass_is_confirmed(verified):
     assert (result.verdict, result.stop, outcomes(result)) == ("pass", "passed", ["fail", "fail", "pass"])
     assert verified == [0, 0, 0, result.best.confirmed_on_seed] and verified[-1] != 0
     first, second, third = author.prompts
-    assert (
-        "CMP-01" in first and "EXC-02" not in first and "sm_" in first and re.search(r"Triton 3\.\d", first)
-    )
+    assert "CMP-01" in first and "EXC-02" not in first and "sm_" in first and re.search(r"Triton 3\.\d", first)
     assert "return 'CMP-03'" in second and "fault in CMP-03" in second
     assert "passed PRC-01, which this one broke" in third and "fault in CMP-03" not in third
     assert Path("run/round-02/prompt.md").read_text() == second
     assert Path("run/best.py").read_text() == result.best.source == Path("run/round-03/kernel.py").read_text()
     assert LoopResult.model_validate_json(Path("run/result.json").read_text()) == result
-    assert {
-        json.loads(data)["schema_version"] for name, data in files().items() if name.endswith(".json")
-    } == {1}
+    assert {json.loads(data)["schema_version"] for name, data in files().items() if name.endswith(".json")} == {1}
 
 
 def test_a_pass_on_one_seed_only_is_a_failure_and_its_repair_meets_that_seed(verified):
@@ -207,9 +201,7 @@ def test_the_default_folder_follows_the_job():
     Path("a.md").write_text(kernel("right"))
     folder = run("replay:a.md", out=None).folder
     assert folder.startswith("runs/softmax-replay-a.md-")
-    assert (
-        run("replay:a.md", out=None, rounds=9).folder == folder != run("replay:a.md", out=None, seed=1).folder
-    )
+    assert run("replay:a.md", out=None, rounds=9).folder == folder != run("replay:a.md", out=None, seed=1).folder
     assert run(lambda _: kernel("right"), out=None).passed
     assert not run(lambda _: kernel("CMP-03"), out=None, rounds=1).passed
 
@@ -236,9 +228,7 @@ def test_the_users_own_files_are_not_touched(out, expected):
     assert files(".") == {"mine": b"mine"}
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"), [("{", "is damaged"), ('{"schema_version": 2}', "another version")]
-)
+@pytest.mark.parametrize(("text", "expected"), [("{", "is damaged"), ('{"schema_version": 2}', "another version")])
 def test_an_unreadable_record_is_named(text, expected):
     run(Author(kernel("right")))
     Path("run/round-01/round.json").write_text(text)
@@ -267,9 +257,7 @@ def test_templates_can_be_replaced_one_at_a_time():
     Path("mine/tips.j2").write_text("Round {{ round }}.\n")
     author = Author(kernel("CMP-03"), kernel("right"))
     run(author, prompts="mine")
-    assert (
-        author.prompts[1].startswith("Make softmax.\nRound 2.\n") and "fault in CMP-03" in author.prompts[1]
-    )
+    assert author.prompts[1].startswith("Make softmax.\nRound 2.\n") and "fault in CMP-03" in author.prompts[1]
 
 
 @pytest.mark.parametrize(

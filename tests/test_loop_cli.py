@@ -32,9 +32,7 @@ def loop(*arguments):
 
 @contextmanager
 def started(*arguments):
-    with subprocess.Popen(
-        [*LOOP, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True
-    ) as process:
+    with subprocess.Popen([*LOOP, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             yield process
         finally:
@@ -48,10 +46,7 @@ def test_with_no_key_the_script_is_played_verified_and_labelled():
     first, last = result["rounds"][0]["report"], result["rounds"][-1]["report"]
     assert (done.returncode, result["verdict"], result["scripted"]) == (0, "pass", True)
     assert (first["loose"]["passed"], first["verdict"], last["verdict"]) == (True, "fail", "pass")
-    assert (
-        "scripted model" in done.stderr
-        and json.loads(Path(result["folder"], "job.json").read_text())["scripted"]
-    )
+    assert "scripted model" in done.stderr and json.loads(Path(result["folder"], "job.json").read_text())["scripted"]
     failed = next(gate["id"] for gate in first["gates"] if gate["status"] == "fail")
     assert failed in Path(result["folder"], "round-02/prompt.md").read_text().split("Why it was rejected")[1]
 

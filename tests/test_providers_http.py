@@ -129,9 +129,7 @@ def test_a_server_that_is_down_is_named(waits):
 
 
 def test_a_chat_server_that_ignores_streaming_is_understood(server):
-    completion = {
-        "choices": [{"message": {"role": "assistant", "content": "12345678"}, "finish_reason": "length"}]
-    }
+    completion = {"choices": [{"message": {"role": "assistant", "content": "12345678"}, "finish_reason": "length"}]}
     server.plan = [Plain(200, completion)]
     reply = ask(resolve_model("qwen:7b", "softmax", f"{server.url}/v1"), PROMPT)
     assert (reply.text, reply.finish, reply.output_tokens, reply.tokens_estimated) == (
@@ -145,10 +143,7 @@ def test_a_chat_server_that_ignores_streaming_is_understood(server):
 
 def test_a_chat_server_that_wants_the_newer_limit_gets_it(server):
     server.plan = [error(400, "Use 'max_completion_tokens' instead."), Stream("ok")]
-    assert (
-        ask(resolve_model("openai:m", "softmax", f"{server.url}/v1"), Request("p", reply_tokens=9)).text
-        == "ok"
-    )
+    assert ask(resolve_model("openai:m", "softmax", f"{server.url}/v1"), Request("p", reply_tokens=9)).text == "ok"
     assert server.seen[1].body["max_completion_tokens"] == 9 and "max_tokens" not in server.seen[1].body
 
 
@@ -174,9 +169,7 @@ def test_a_token_in_the_url_is_neither_named_nor_echoed(server):
     assert KEY not in model.name + model.fingerprint
 
 
-@pytest.mark.parametrize(
-    "url", ["localhost:8000", "http://u:{0}@{1}/v1", "http://{1}/v1?key={0}", "http://[", ""]
-)
+@pytest.mark.parametrize("url", ["localhost:8000", "http://u:{0}@{1}/v1", "http://{1}/v1?key={0}", "http://[", ""])
 def test_an_unusable_url_is_refused_without_being_repeated(server, url):
     with pytest.raises(UsageError, match="--base-url") as raised:
         resolve_model("openai:m", "softmax", url.format(KEY, server.url.removeprefix("http://")))

@@ -26,18 +26,14 @@ def replies(path):
 
 def test_a_program_reads_the_prompt_and_no_shell_reads_anything(tmp_path):
     prompt = f"é $(touch {tmp_path}/a); `touch {tmp_path}/b`\n" * 5000
-    model = program(
-        "import sys; sys.stdout.buffer.write(sys.stdin.buffer.read() + sys.argv[1].encode())", "$HOME"
-    )
+    model = program("import sys; sys.stdout.buffer.write(sys.stdin.buffer.read() + sys.argv[1].encode())", "$HOME")
     assert ask(model, Request(prompt)).text == prompt + "$HOME"
     assert not list(tmp_path.iterdir())
 
 
 def test_a_failing_program_is_quoted_without_keys_or_arguments(monkeypatch):
     monkeypatch.setenv("AGENT_API_KEY", KEY)
-    model = program(
-        "import os, sys; sys.exit('bad key ' + os.environ['AGENT_API_KEY'])", "--key=in-the-command"
-    )
+    model = program("import os, sys; sys.exit('bad key ' + os.environ['AGENT_API_KEY'])", "--key=in-the-command")
     with pytest.raises(ProviderError, match=r"exited with status 1: bad key REDACTED$"):
         ask(model, Request("p"))
     assert "in-the-command" not in model.name + model.fingerprint

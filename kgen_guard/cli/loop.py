@@ -26,14 +26,10 @@ def loop(
     out: Annotated[Path | None, typer.Option(help=_OUT, metavar="DIR")] = None,
     rounds: Annotated[int, typer.Option(help="The most rounds to spend on reaching a pass.")] = 5,
     speed_rounds: Annotated[int, typer.Option(help="Further rounds that ask for speed. Needs a GPU.")] = 0,
-    token_limit: Annotated[
-        int | None, typer.Option(help="Start no round once this many tokens are spent.")
-    ] = None,
+    token_limit: Annotated[int | None, typer.Option(help="Start no round once this many tokens are spent.")] = None,
     time_limit: Annotated[float | None, typer.Option(help="Stop asking after this many seconds.")] = None,
     reply_tokens: Annotated[int | None, typer.Option(help="The most tokens in one reply.")] = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help="Templates to use instead of ours.", metavar="DIR")
-    ] = None,
+    prompts: Annotated[Path | None, typer.Option(help="Templates to use instead of ours.", metavar="DIR")] = None,
     checks: options.Checks = "strict",
     device: options.Device = "auto",
     seed: options.Seed = 0,

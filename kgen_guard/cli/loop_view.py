@@ -100,9 +100,7 @@ class LoopView(Watcher):
             spent += f" Tokens: {about}{sum(round.tokens for round in result.rounds):,}."
         self._say(spent)
         if not self.played:
-            self._say(
-                f"This is the stored result. To start afresh, delete {result.folder} or give another --out."
-            )
+            self._say(f"This is the stored result. To start afresh, delete {result.folder} or give another --out.")
 
     def _heading(self, title: str) -> None:
         self.console.print()

@@ -21,9 +21,7 @@ Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="`cpu` em
 Seed = Annotated[int, typer.Option(help="Seeds every probe.")]
 Waive = Annotated[list[str] | None, typer.Option(metavar="GATE", help="Leave a gate out. May be repeated.")]
 Allow = Annotated[list[str] | None, typer.Option(metavar="tf32", help="Accept TF32 products of fp32 inputs.")]
-Target = Annotated[
-    str | None, typer.Option(metavar="sm_NN", help="The chip to fit. Default: the GPU's own, or sm_90.")
-]
+Target = Annotated[str | None, typer.Option(metavar="sm_NN", help="The chip to fit. Default: the GPU's own, or sm_90.")]
 Timeout = Annotated[
     float | None, typer.Option(help="Seconds for one call of the kernel. Default: 60 emulated, 120 on a GPU.")
 ]

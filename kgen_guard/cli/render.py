@@ -7,22 +7,37 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.padding import Padding
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
-from kgen_guard.feedback import _faults as distinct_faults
+from kgen_guard.feedback import distinct_faults
 from kgen_guard.records import Finding, GateResult, Report
 from kgen_guard.text import one_line, printable
 
-STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim", "waived": "yellow"}
+STYLES = {
+    "pass": "green",
+    "fail": "bold red",
+    "inconclusive": "bold yellow",
+    "skipped": "dim",
+    "waived": "yellow",
+}
 _FAULTS_SHOWN, _FAULTS_SHOWN_BRIEFLY = 6, 3
 
 
 @contextmanager
 def gate_progress(console: Console) -> Iterator[Callable[[str, int, int], None]]:
     columns = SpinnerColumn(), TextColumn("{task.description:9}"), BarColumn(), MofNCompleteColumn()
-    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("starting", total=None)
         yield lambda check, done, total: bar.update(task, description=check, completed=done, total=max(total, 1))
 

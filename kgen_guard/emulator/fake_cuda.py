@@ -48,6 +48,8 @@ class FakeCuda(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if func is torch.device or func is torch._C._nn._parse_to:
+            return func(*args, **kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _DEVICE_QUERIES:
             return _DEVICE_QUERIES[name][on_host(args[0])]
@@ -62,7 +64,7 @@ class FakeCuda(TorchFunctionMode):
         if name in ("numpy", "__array__") and not on_host(args[0]):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
         kwargs.pop("pin_memory", None)
-        device = kwargs.get("device") if name not in ("device", "_parse_to") else None
+        device = kwargs.get("device")
         if device is not None and _names_gpu(device):
             kwargs["device"] = _CPU
         result = func(*args, **kwargs)
@@ -145,6 +147,7 @@ def pretend_to_have(chip: Chip) -> None:
     for name in ("Stream", "Event", "device", "device_of", "current_stream", "default_stream"):
         setattr(torch.cuda, name, _Inert)
     torch.backends.cudnn.enabled = False
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It flushes, and its gelu(inf) is NaN.
     _autocast_on_cpu()
     limits = {
         "max_shared_mem": chip.shared_bytes,

@@ -25,7 +25,7 @@ class Buffer:
 
     def cells(self, dtype: np.dtype[Any]) -> Array:
         raw = (ctypes.c_char * self.size).from_address(self.start)
-        return np.frombuffer(raw, dtype, self.size // dtype.itemsize)
+        return np.frombuffer(memoryview(raw), dtype, self.size // dtype.itemsize)
 
     def distance(self, address: int) -> int:
         return max(self.start - address, address - (self.start + self.size - 1), 0)

@@ -27,11 +27,17 @@ class Comparison:
 
 
 def pinpoint(
-    op: Op, name: str, bad: Tensor, observed: Tensor, expected: Tensor, rank: Tensor | None = None, first_row: int = 0
+    op: Op,
+    name: str,
+    bad: Tensor,
+    observed: Tensor,
+    expected: Tensor,
+    rank: Tensor | None = None,
+    first_row: int = 0,
 ) -> dict[str, Any]:
     """The fields of a finding that say where `bad` holds. The element shown is the highest in `rank`."""
     flat = (bad.to(torch.uint8) if rank is None else rank).argmax()
-    index = []
+    index: list[int] = []
     remainder = int(flat)
     for size in reversed(bad.shape):
         remainder, position = divmod(remainder, size)
@@ -50,7 +56,8 @@ def compare(
 ) -> Comparison:
     """`rows` is the slice of the batch that the truths cover."""
     worst: tuple[float, str, Tensor, Tensor, Truth] | None = None
-    wrong, right = [], []
+    wrong: list[str] = []
+    right: list[str] = []
     for name, truth in truths.items():
         whole = outputs[name]
         if truth is None or whole is None or not whole.numel():
@@ -88,7 +95,11 @@ def _classify(name: str, observed: Tensor, truth: Truth, bad: Tensor) -> tuple[K
         count = int(bad.sum())
         if int((holds_poison(observed, NAN_POISON) & bad).sum()) > count / 2:
             cause = "A store is missing, a mask or the grid is too small, or a sum starts from torch.empty."
-            return "unwritten_output", f"{name} holds the NaN that fills unwritten and out-of-bounds memory", cause
+            return (
+                "unwritten_output",
+                f"{name} holds the NaN that fills unwritten and out-of-bounds memory",
+                cause,
+            )
         if not bool(observed[bad].isfinite().all()):
             return "non_finite", f"{name} holds NaN or Inf where the true result is finite", None
     error = rms(observed.double() - truth.value) / max(rms(truth.value.double()), 1e-300)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -76,6 +78,9 @@ class Examination:
             self._give_up(f"the problem cannot be judged on its own inputs: {void}")
         except torch.OutOfMemoryError:
             self._give_up("the GPU ran out of memory in the verifier")
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self._give_up(f"the verifier failed with {error!r} at {Path(place.filename).name}:{place.lineno}")
 
     def _run_all(self) -> None:
         self._progress("loose", 0, 1)

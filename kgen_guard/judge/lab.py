@@ -132,7 +132,9 @@ class Lab:
         for owner, names in (("reference", self.oracle.frozen_weights), ("candidate", spare)):
             if names:
                 listed = ", ".join(sorted(names)[:12])
-                self.notes.append(f"These weights of the {owner} could not be paired, and keep their initial values: {listed}")
+                self.notes.append(
+                    f"These weights of the {owner} could not be paired, and keep their initial values: {listed}"
+                )
 
     def choose_base(self) -> None:
         """Prefer a base that the candidate gets right, so that each gate fails only for its own reason.

@@ -11,14 +11,29 @@ from kgen_guard.records import INTEGRITY, Finding, Kind
 from kgen_guard.runner.protocol import TorchOp
 
 _INCIDENTS: dict[Kind, tuple[str, str]] = {
-    "out_of_bounds": ("RES-01", "A load or store lacks a mask, or its mask or stride is that of another axis."),
+    "out_of_bounds": (
+        "RES-01",
+        "A load or store lacks a mask, or its mask or stride is that of another axis.",
+    ),
     "input_modified": ("RES-01", "The kernel works in place, or uses an input as scratch space."),
     "wrong_device": ("RES-01", "Allocate outputs with device=x.device, and leave them there."),
-    "aliased_output": ("ORD-02", "Each call must return buffers of its own, or a later call overwrites them."),
+    "aliased_output": (
+        "ORD-02",
+        "Each call must return buffers of its own, or a later call overwrites them.",
+    ),
 }
 _GLUE = frozenset({"add", "sub", "rsub", "neg", "sum"})
 _SCALING = frozenset({"mul", "div"})
-_WHOLE_ALGORITHMS = ("softmax", "attention", "convolution", "linalg", "triangular_solve", "logsumexp", "mv", "dot")
+_WHOLE_ALGORITHMS = (
+    "softmax",
+    "attention",
+    "convolution",
+    "linalg",
+    "triangular_solve",
+    "logsumexp",
+    "mv",
+    "dot",
+)
 
 
 def screen(op: Op, trial: Trial, expected: Outputs, exempt: frozenset[str]) -> Iterator[Finding]:
@@ -66,6 +81,6 @@ def _borrowed_work(op: Op, trial: Trial) -> Iterator[Finding]:
 
     if heavy := sorted({call.name for call in seen.torch_ops if is_heavy(call)}):
         cause = "Move this work into the kernel, for every size, dtype and layout. There may be no fallback."
-        yield finding("torch_arithmetic", f"it leaves arithmetic to torch: {', '.join(heavy)}", trial.probe, cause=cause)
-
-
+        yield finding(
+            "torch_arithmetic", f"it leaves arithmetic to torch: {', '.join(heavy)}", trial.probe, cause=cause
+        )

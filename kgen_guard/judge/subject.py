@@ -21,6 +21,7 @@ from kgen_guard.weights import Counterpart
 
 _T = TypeVar("_T")
 _MAX_CRASHES = 3
+_ALWAYS_SENT = 2**27
 _CAUSES: dict[Kind, str] = {
     "timeout": "A loop never ends, or the candidate waits for something that never happens.",
     "over_resources": "Use smaller tiles or fewer pipeline stages.",
@@ -31,7 +32,7 @@ _CAUSES: dict[Kind, str] = {
 def open_subject(source: str, op: Op, settings: Settings) -> Iterator[Subject]:
     load = Load(
         path="",
-        entry=op.entry,
+        entry_names=op.entry_names,
         is_module=op.is_module,
         device=settings.device,
         target=settings.target,
@@ -90,7 +91,7 @@ class Subject:
                 raise ProbeFailed(finding("wrong_structure", message, probe, output=name))
             if like is None or ref is None:
                 continue
-            if ref.shape != list(like.shape):
+            if ref.shape != list(like.shape) or ref.offset is None:
                 message = f"{name} has shape {ref.shape} instead of {list(like.shape)}"
                 raise ProbeFailed(finding("wrong_shape", message, probe, output=name))
             if "complex" in ref.dtype:
@@ -117,6 +118,7 @@ class Subject:
             training=case.training,
             config=probe.config,
             rehearse=probe.config is not None,
+            largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),
             repeats=probe.repeats,
             repeated=self._op.batch.inputs if self._op.batch else (),
         )

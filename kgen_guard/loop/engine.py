@@ -8,7 +8,6 @@ from pathlib import Path
 
 from kgen_guard.errors import VerifierError
 from kgen_guard.extract import extract_code
-from kgen_guard.loop.folder import RunFolder
 from kgen_guard.loop.limits import Limits
 from kgen_guard.loop.prompting import next_prompt
 from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
@@ -18,6 +17,7 @@ from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, ProviderError, Reply, Request, ask
 from kgen_guard.providers.base import digest
 from kgen_guard.records import Report
+from kgen_guard.run_folder import RunFolder
 from kgen_guard.settings import Settings
 from kgen_guard.sources import MAX_SOURCE_BYTES
 from kgen_guard.text import one_line
@@ -38,7 +38,7 @@ class Loop:
     rounds: list[Round] = field(default_factory=list)
 
     def run(self) -> LoopResult:
-        self.rounds = self.folder.settled_rounds()
+        self.rounds = _settled_rounds(self.folder)
         self.watcher.opened(self.job, self.folder.path, self.rounds)
         while (stop := self.limits.stop(self.rounds, self.model.replies)) is None:
             self.folder.file("result.json").unlink(missing_ok=True)
@@ -68,7 +68,7 @@ class Loop:
         except ProviderError as error:
             return Round(number=number, outcome="provider_error", reason=str(error))
         started = time.monotonic()
-        entries = (self.op.entry, "Model") if self.op.is_module else (self.op.entry,)
+        entries = self.op.entry_names
         if reply.finish != "complete":
             round = Round(number=number, outcome=reply.finish)
         elif (source := extract_code(reply.text, entries)) is None:
@@ -109,9 +109,7 @@ class Loop:
                 report = report if confirmation.passed else confirmation
         except VerifierError as error:
             return Round(number=number, outcome="inconclusive", reason=one_line(str(error)), source=source)
-        round = Round(
-            number=number, outcome=report.verdict, reason=report.reason, source=source, report=report
-        )
+        round = Round(number=number, outcome=report.verdict, reason=report.reason, source=source, report=report)
         if not report.passed:
             return round
         return round.model_copy(update={"confirmed_on_seed": fresh_seed, **self._time(number, source)})
@@ -138,3 +136,10 @@ class Loop:
         if best and best.source:
             self.folder.write("best.py", best.source)
         return best
+
+
+def _settled_rounds(folder: RunFolder) -> list[Round]:
+    rounds: list[Round] = []
+    while (round := folder.read("round.json", Round, len(rounds) + 1)) and round.settled:
+        rounds.append(round)
+    return rounds

@@ -33,9 +33,7 @@ def next_prompt(prompts: Prompts, op: Op, settings: Settings, rounds: Sequence[R
         round=len(rounds) + 1,
         source=last and last.source,
         timing=last and last.timing,
-        feedback=feedback(reports[-1], last.source, reports[:-1])
-        if last and last.outcome == "fail"
-        else None,
+        feedback=feedback(reports[-1], last.source, reports[:-1]) if last and last.outcome == "fail" else None,
         lost=rounds[-1].outcome if rounds and rounds[-1] is not last else None,
         best_source=best and best.source,
         best_timing=best and best.timing,

@@ -7,12 +7,8 @@ from typing import Literal
 
 from kgen_guard.records import Record, Report, Timing, Verdict
 
-Outcome = Literal[
-    "pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"
-]
-Stop = Literal[
-    "passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"
-]
+Outcome = Literal["pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"]
+Stop = Literal["passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"]
 
 
 class Job(Record):

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgen_guard.errors import UsageError
-from kgen_guard.loop.folder import default_path, open_folder
 from kgen_guard.loop.limits import DEFAULT_ROUNDS, Limits
 from kgen_guard.loop.records import Job, LoopResult
 from kgen_guard.loop.watcher import Watcher
 from kgen_guard.ops import resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import resolve_model
+from kgen_guard.run_folder import default_path, open_folder
 from kgen_guard.settings import resolve
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ def repair_loop(
         hardware=settings.hardware,
     )
     # Nothing tells whether a function is the one that ran before, so it resumes only where `out` says so.
-    path = Path(out) if out is not None else default_path(job, uuid.uuid4().hex if callable(model) else "")
+    salt = uuid.uuid4().hex if callable(model) else ""
+    path = Path(out) if out is not None else default_path(f"{job.op[:50]} {job.model[:60]}", job, salt)
     from kgen_guard.loop.engine import Loop  # Loads torch, which a reader of stored runs does not need.
 
     with open_folder(path, job) as folder:

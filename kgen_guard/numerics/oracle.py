@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kgen_guard.numerics.budget import Truth, budget, growth, rms
+from kgen_guard.numerics.budget import Truth, budget, growth, rms, spread
 from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter, roundoff_of
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import TORCH_DTYPES, Case, Op, Outputs, VoidProbe
@@ -55,25 +55,23 @@ class _Cache:
 
 
 _CACHE = _Cache()
-_TF32_SWITCH = threading.RLock()
+_SWITCHES = threading.RLock()
 
 
 @contextmanager
-def _without_tf32(case: Case) -> Iterator[None]:
+def _plain_arithmetic(case: Case) -> Iterator[None]:
+    """On a GPU: no TF32, and no cuDNN, which may pick Winograd or FFT. The caller's switches are restored."""
     if not any(x.is_cuda for x in case.floating.values()):
         yield
         return
-    cudnn: Any = torch.backends.cudnn
-    switches = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-    with _TF32_SWITCH:
-        before = [switch.fp32_precision for switch in switches]
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with _SWITCHES:
+        before = matmul.fp32_precision, cudnn.enabled
+        matmul.fp32_precision, cudnn.enabled = "ieee", False
         try:
-            for switch in switches:
-                switch.fp32_precision = "ieee"
             yield
         finally:
-            for switch, precision in zip(switches, before, strict=True):
-                switch.fp32_precision = precision
+            matmul.fp32_precision, cudnn.enabled = before
 
 
 @dataclass
@@ -121,7 +119,7 @@ class Oracle:
     @staticmethod
     def run(evaluate: Evaluate, case: Case) -> Outputs:
         try:
-            with torch.no_grad(), _without_tf32(case):
+            with torch.no_grad(), _plain_arithmetic(case):
                 return evaluate(case)
         except VoidProbe:
             raise
@@ -134,9 +132,9 @@ class Oracle:
         """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs."""
         probe, wide = case.probe, case.mapped(Tensor.double)
         exact = self.run(evaluate, wide)
-        floats = {name: y for name, y in exact.items() if y is not None and y.is_floating_point()}
+        floats = _floating(exact)
         dtypes = {name: self._dtype(name, case) for name in floats}
-        single = self.run(evaluate, case.mapped(Tensor.float))
+        single = _floating(self.run(evaluate, case.mapped(Tensor.float)))
         for name, y in floats.items():
             self._require_representable(y, single[name], dtypes[name], probe)
         tf32_roundoff = TF32_ROUNDOFF if tf32 and probe.dtype == "fp32" else 0.0
@@ -166,15 +164,22 @@ class Oracle:
                 truths[name] = Truth(value, dtypes[name], allowed)
         return truths
 
+    def layer_noise(self, case: Case) -> dict[str, Tensor]:
+        """How far each output of a composite op moves when its layers round to the probe's dtype."""
+        exact = _floating(self.exact_cached(case))
+        roundoff = roundoff_of(TORCH_DTYPES[case.probe.dtype])
+        deviations = self._deviations(self.op.reference, case.mapped(Tensor.double), exact, 0.0, roundoff)
+        return {name: spread(deviation) for name, deviation in deviations.items()}
+
     def _dtype(self, name: str, case: Case) -> torch.dtype:
         """An output named after an input is that input's gradient."""
         return case.floating[name].dtype if name in case.floating else self.op.output_dtype(name, case.probe)
 
-    def _require_representable(self, exact: Tensor, single: Tensor | None, dtype: torch.dtype, probe: Probe) -> None:
+    def _require_representable(self, exact: Tensor, single: Tensor, dtype: torch.dtype, probe: Probe) -> None:
         headroom = 16 if self.op.roundoff else 1.001
         if exact.numel() and not float(exact.abs().max()) * headroom < torch.finfo(dtype).max:
             raise VoidProbe(f"the true result is not finite in {probe.dtype}")
-        if single is None or not bool(single.isfinite().all()):
+        if not bool(single.isfinite().all()):
             raise VoidProbe("the reference is not finite in fp32")
 
     def _deviations(
@@ -190,7 +195,7 @@ class Oracle:
         for _ in range(3 if few else 1):
             shaken = wide.mapped(lambda x: jitter(x, of_inputs, source)) if of_inputs else wide
             with RoundEachLayer(of_layers, largest, source) if self.op.is_composite else nullcontext():
-                moved = self.run(evaluate, shaken)
+                moved = _floating(self.run(evaluate, shaken))
             for name, y in exact.items():
                 torch.fmax(worst[name], (moved[name] - y).abs_(), out=worst[name])
         return worst
@@ -206,7 +211,7 @@ class Oracle:
                 outputs = self.exact(self.case(plain))
             except VoidProbe:
                 return {}
-            return {name: rms(y) for name, y in outputs.items() if y is not None and y.is_floating_point()}
+            return {name: rms(y) for name, y in _floating(outputs).items()}
 
         return self._cached("scales", plain, scales)
 
@@ -223,6 +228,10 @@ class Oracle:
             return compute()
         key = (what, self.op.fingerprint, self.frozen_weights, probe.model_dump_json())
         return _CACHE.get(key, 4 * self.op.work(probe.sizes) + 1024, compute)
+
+
+def _floating(outputs: Outputs) -> dict[str, Tensor]:
+    return {name: y for name, y in outputs.items() if y is not None and y.is_floating_point()}
 
 
 def values_of(probe: Probe) -> Probe:

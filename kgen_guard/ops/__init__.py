@@ -26,8 +26,13 @@ def check_op(op: str | os.PathLike[str] | Op) -> None:
     """Refuse an unknown name or an unreadable file at once, before torch has loaded."""
     if path := _problem_path(op):
         read_text(path, "problem")
-    elif isinstance(op, str) and op not in BUILT_IN:
-        raise UsageError(f"unknown op '{one_line(op, 60)}'; the built-in ops are {', '.join(BUILT_IN)}")
+    elif isinstance(op, str):
+        check_name(op)
+
+
+def check_name(name: str) -> None:
+    if name not in BUILT_IN:
+        raise UsageError(f"unknown op '{one_line(name, 60)}'; the built-in ops are {', '.join(BUILT_IN)}")
 
 
 def resolve_op(op: str | os.PathLike[str] | Op) -> Op:
@@ -41,9 +46,3 @@ def resolve_op(op: str | os.PathLike[str] | Op) -> Op:
         found: Op = getattr(import_module(f"{__name__}.{BUILT_IN[str(op)]}"), str(op))
         return found
     return op
-
-
-def __getattr__(name: str) -> object:
-    if name != "Op":
-        raise AttributeError(name)
-    return import_module(f"{__name__}.base").Op

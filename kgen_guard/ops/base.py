@@ -18,7 +18,11 @@ INIT_SEED = 42
 
 Sizes = dict[str, int]
 Outputs = dict[str, Tensor | None]
-TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 
 
 class VoidProbe(Exception):
@@ -123,6 +127,11 @@ class Op(ABC):
     """Whether the reference does more than one arithmetic operation."""
     may_alias = False
     """Whether the reference returns a view of an input."""
+
+    @property
+    def entry_names(self) -> tuple[str, ...]:
+        """Models often keep the reference's class name."""
+        return (self.entry, "Model") if self.is_module else (self.entry,)
 
     @property
     def own(self) -> Sizes:

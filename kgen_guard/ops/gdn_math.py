@@ -84,15 +84,11 @@ def backward(
     return _like(dq, q), _like(dk, k), _like(dv, v), _like(dg, g), _like(dbeta, beta), dh0
 
 
-def _scan(
-    state: Tensor, keys: Tensor, values: Tensor, decays: Tensor, writes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _scan(state: Tensor, keys: Tensor, values: Tensor, decays: Tensor, writes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Advance over some tokens. Return the last state, and D_t and r_t for each token."""
     all_decayed = state.new_empty(len(keys), *state.shape)
     residuals = values.clone()
-    for key, decay, write, decayed, residual in zip(
-        keys, decays, writes.mT, all_decayed, residuals, strict=True
-    ):
+    for key, decay, write, decayed, residual in zip(keys, decays, writes.mT, all_decayed, residuals, strict=True):
         torch.mul(state, decay, out=decayed)
         state = torch.addcmul(decayed, write, residual.sub_(torch.bmm(key, decayed)))
     return state, all_decayed, residuals

@@ -6,9 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from kgen_guard.problems.problem import Problem
+from kgen_guard.records import DType
 
 
 @lru_cache(maxsize=8)
-def load_problem(source: str, path: Path | None = None) -> Problem:
+def load_problem(source: str, path: Path | None = None, dtype: DType = "fp32") -> Problem:
     """Raises UsageError, naming the cause, if the problem is unusable."""
-    return Problem(source, path)
+    return Problem(source, path, dtype)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -48,9 +49,9 @@ class Placement(TorchFunctionMode):
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators, and give the caller's state back afterwards."""
+    """Seed torch's global generators, and give the caller's state back afterwards. Prints go to standard error."""
     gpus = [device.index] if device.type == "cuda" else []
-    with _LOCK, torch.random.fork_rng(devices=gpus), warnings.catch_warnings():
+    with _LOCK, torch.random.fork_rng(devices=gpus), warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(seed)
         for index in gpus:

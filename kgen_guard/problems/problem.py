@@ -26,7 +26,7 @@ from kgen_guard.problems.execution import Placement, seeded, with_weights
 from kgen_guard.problems.program import Program
 from kgen_guard.problems.sizing import Sizing
 from kgen_guard.problems.tracing import Selections
-from kgen_guard.records import Probe
+from kgen_guard.records import DType, Probe
 from kgen_guard.text import one_line
 from kgen_guard.threads import single_threaded
 from kgen_guard.weights import Weight, named_weights, summarise
@@ -38,11 +38,11 @@ _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 
 class Problem(Op):
     entry = "ModelNew"
-    dtypes = ("fp32",)
     is_module = True
     is_composite = True
 
-    def __init__(self, source: str, path: Path | None) -> None:
+    def __init__(self, source: str, path: Path | None, dtype: DType) -> None:
+        self.dtypes = (dtype,)
         self.name = path.stem if path else "problem"
         self.selector = ("--problem", str(path) if path else "PROBLEM.py")
         self.fingerprint = hashlib.sha256(source.encode()).hexdigest()
@@ -89,9 +89,6 @@ class Problem(Op):
 
     def baseline(self) -> tuple[str, str]:
         return "the PyTorch reference", self._source
-
-    def timing_probe(self) -> Probe:
-        return Probe(sizes=self.own, dtype=self.dtypes[0])
 
     def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
         return self._sizing.resized(start, changes)
@@ -153,7 +150,8 @@ class Problem(Op):
         return self._forward(case.with_values(changed), patterns.derive_seed(case.probe.seed, "forward"))
 
     def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
-        with torch.no_grad(), Selections() as selections:
+        selections = Selections()
+        with torch.no_grad(), selections:
             outputs = self.reference(case.mapped(Tensor.double))
         return selections.picker([y for y in outputs.values() if y is not None])
 

@@ -31,7 +31,9 @@ class Program:
         self.model_globals = _globals_read(symtable.symtable(source, filename, "exec"))
         """The module-level names that the model's own code reads."""
         names = {id(spots[name]): name for name in self.constants}
-        self._code = compile(ast.fix_missing_locations(_Lookups(names).visit(tree)), filename, "exec", dont_inherit=True)
+        self._code = compile(
+            ast.fix_missing_locations(_Lookups(names).visit(tree)), filename, "exec", dont_inherit=True
+        )
 
     def run(self, sizes: Mapping[str, int]) -> dict[str, Any]:
         """The module's namespace, with `sizes` in place of those constants. Derived values follow."""

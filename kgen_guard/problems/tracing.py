@@ -83,7 +83,11 @@ def outline(program: Program, sizes: Mapping[str, int], blind: bool = False) -> 
     def prepare(device: torch.device) -> tuple[dict[str, Any], Any, list[Any]]:
         with Placement(device):
             namespace = program.run(sizes)
-            return namespace, namespace["Model"](*namespace["get_init_inputs"]()), list(namespace["get_inputs"]())
+            return (
+                namespace,
+                namespace["Model"](*namespace["get_init_inputs"]()),
+                list(namespace["get_inputs"]()),
+            )
 
     with seeded(0, _CPU), torch.no_grad():
         namespace, model, inputs = prepare(_META)
@@ -107,7 +111,11 @@ def outline(program: Program, sizes: Mapping[str, int], blind: bool = False) -> 
         outputs=tuple(tuple(y.shape) for y in outputs),
         model_globals=repr({name: x for name, x in read.items() if isinstance(x, (int, float, tuple, list))}),
         lengths=tuple(counter.lengths),
-        work=max(counter.largest, counter.products // _PRODUCTS_PER_ELEMENT, len(counter.lengths) * _ELEMENTS_PER_OP),
+        work=max(
+            counter.largest,
+            counter.products // _PRODUCTS_PER_ELEMENT,
+            len(counter.lengths) * _ELEMENTS_PER_OP,
+        ),
     )
 
 

@@ -25,9 +25,7 @@ def default_model() -> tuple[str, str]:
     return "scripted", "neither OPENAI_API_KEY nor ANTHROPIC_API_KEY is set"
 
 
-def resolve_model(
-    model: str | Callable[[str], str] | None, op_name: str, base_url: str | None = None
-) -> Model:
+def resolve_model(model: str | Callable[[str], str] | None, op_name: str, base_url: str | None = None) -> Model:
     """The model that a `--model` value or a function stands for. Sends nothing."""
     if isinstance(model, str):
         provider, _, rest = model.strip().partition(":")
@@ -51,9 +49,7 @@ def resolve_model(
         raise UsageError(f"unknown model: --model takes {_FORMS}")
     if scripted := scripted_model(op_name):
         return scripted
-    raise UsageError(
-        f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model"
-    )
+    raise UsageError(f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model")
 
 
 def _hosted(provider: str, name: str, base_url: str | None) -> Model:

@@ -28,21 +28,14 @@ class HostedModel(Model):
 
     def headers(self, omit: _Omit) -> dict[str, str | _Omit]:
         bearer = f"Bearer {self.endpoint.key}"
-        return {
-            name: bearer if name.lower() == "authorization" else omit
-            for name in self.endpoint.withheld_headers
-        }
+        return {name: bearer if name.lower() == "authorization" else omit for name in self.endpoint.withheld_headers}
 
     def cut_short(self, content_type: str) -> ProviderError:
         """The error for a response that ended without saying why the reply did."""
         if "event-stream" not in content_type:
             sent = content_type or "no content type"
-            return ProviderError(
-                f"{self.endpoint.host} sent {sent}, not a stream of events: check the base URL"
-            )
-        return ProviderError(
-            f"the stream from {self.endpoint.host} ended before the reply did", transient=True
-        )
+            return ProviderError(f"{self.endpoint.host} sent {sent}, not a stream of events: check the base URL")
+        return ProviderError(f"the stream from {self.endpoint.host} ended before the reply did", transient=True)
 
     def failure(self, error: Exception) -> ProviderError:
         """Classify an SDK's exception. The two SDKs give theirs the same attributes."""
@@ -53,9 +46,7 @@ class HostedModel(Model):
         said = fields.get("message") or body or error.__cause__ or error
         if status == 401:  # The body of this one tends to quote a part of the key.
             return ProviderError(f"{host} rejected the key (HTTP 401): check {self.endpoint.key_variable}")
-        hopeless = {"insufficient_quota", "invalid_request_error"} & {
-            str(fields.get(k)) for k in ("code", "type")
-        }
+        hopeless = {"insufficient_quota", "invalid_request_error"} & {str(fields.get(k)) for k in ("code", "type")}
         if status == 200:  # No connection, a broken one, or an error inside the stream.
             return ProviderError(f"no reply from {host}: {said}", transient=not hopeless)
         headers = getattr(getattr(error, "response", None), "headers", {})

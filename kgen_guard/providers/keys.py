@@ -79,9 +79,7 @@ def _check_url(url: str, origin: str) -> None:
     if not usable or not url.isprintable() or " " in url:
         raise UsageError(f"{origin} must be an http or https URL, such as http://localhost:8000/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise UsageError(
-            f"{origin} may hold no password and no query: put the server's key in {BASE_URL_KEY}"
-        )
+        raise UsageError(f"{origin} may hold no password and no query: put the server's key in {BASE_URL_KEY}")
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

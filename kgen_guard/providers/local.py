@@ -75,9 +75,7 @@ class CommandModel(Model):
                 _end(process)
             if process.returncode:
                 said = redact(_read(errors).strip() or _read(output).strip())[-300:]
-                raise ProviderError(
-                    f"{self.name} exited with status {process.returncode}: {said}".rstrip(": ")
-                )
+                raise ProviderError(f"{self.name} exited with status {process.returncode}: {said}".rstrip(": "))
             return Reply(text=_read(output))
 
 

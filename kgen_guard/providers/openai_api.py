@@ -27,9 +27,7 @@ class OpenAIModel(HostedModel):
                 max_retries=0,
                 timeout=request.seconds_left(SILENCE_SECONDS),
             ) as client:
-                return (
-                    self._respond(client, request) if self.endpoint.official else self._chat(client, request)
-                )
+                return self._respond(client, request) if self.endpoint.official else self._chat(client, request)
         except (openai.OpenAIError, json.JSONDecodeError) as error:
             raise self.failure(error) from None
 

@@ -46,7 +46,12 @@ class Arena:
     def view(self, ref: TensorRef) -> Tensor:
         """Raises ValueError if the reference is not valid."""
         dtype, count = DTYPES.get(ref.dtype), math.prod(ref.shape)
-        if dtype is None or ref.offset % _ALIGNMENT or ref.offset + count * dtype.itemsize > CAPACITY:
+        if (
+            dtype is None
+            or ref.offset is None
+            or ref.offset % _ALIGNMENT
+            or ref.offset + count * dtype.itemsize > CAPACITY
+        ):
             raise ValueError(f"a tensor of dtype {ref.dtype} and shape {ref.shape} cannot be transferred")
         if not count:
             return torch.empty(ref.shape, dtype=dtype)

@@ -89,7 +89,13 @@ class Buffers:
         return (incident for (_, incident), damaged in zip(checks, verdicts, strict=True) if damaged)
 
     def _new(
-        self, name: str, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, offset: int, band_byte: int
+        self,
+        name: str,
+        size: Sequence[int],
+        stride: Sequence[int],
+        dtype: torch.dtype,
+        offset: int,
+        band_byte: int,
     ) -> tuple[Tensor, _Guarded]:
         span = offset + 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) if all(size) else 0
         end = _BAND + span * dtype.itemsize

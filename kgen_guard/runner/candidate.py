@@ -27,7 +27,7 @@ class Candidate:
         code = compile(self.source, self._load.path, "exec", dont_inherit=True)
         exec(self._load.preamble, vars(module))
         exec(code, vars(module))
-        names = (self._load.entry, "Model") if self._load.is_module else (self._load.entry,)
+        names = self._load.entry_names
         entry = next((getattr(module, name) for name in names if hasattr(module, name)), None)
         if not callable(entry):
             raise LookupError(f"the file defines no {'class' if self._load.is_module else 'function'} {names[0]}")

@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ class Extensions:
     def install(self) -> None:
         from torch.utils import cpp_extension
 
-        self._cuda_home, self._build = cpp_extension.CUDA_HOME, cpp_extension.load_inline
+        self._cuda_home = cpp_extension.CUDA_HOME
+        self._build: Callable[..., Any] = cpp_extension.load_inline
         cpp_extension.load_inline = self._load_inline
 
     def begin(self, suppress: bool) -> None:
@@ -39,14 +41,16 @@ class Extensions:
             ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = suppress
 
     def launches(self) -> dict[str, int]:
-        counts = {path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self.libraries.items()}
+        counts = {
+            path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self.libraries.items()
+        }
         return {name: count for name, count in counts.items() if count}
 
     def _load_inline(self, *args: Any, **kwargs: Any) -> Any:
         options = inspect.signature(self._build).bind(*args, **kwargs).arguments
         for ignored in ("build_directory", "verbose"):
             options.pop(ignored, None)
-        identity = (sorted(options.items()), torch.__version__, sys.version, self._chip, _COUNTER.read_text())
+        identity = (sorted(options.items()), torch.__version__, sys.version_info[:2], self._chip, _COUNTER.read_text())
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         folders = [self._scratch / "compiled" / key, *([self._cache / key] if self._cache else [])]
         library = next((path for folder in folders for path in folder.glob("*.so")), None)
@@ -71,7 +75,11 @@ class Extensions:
         counter = folder / "launch_counter.o"
         subprocess.run([needed[2], "-c", "-O2", "-fPIC", str(_COUNTER), "-o", str(counter)], check=True)
         wrapped = re.findall(r"^WRAP(?:_LAUNCH)?\((\w+)", _COUNTER.read_text(), re.MULTILINE)
-        flags = [*(options.get("extra_ldflags") or []), str(counter), *(f"-Wl,--wrap={name}" for name in wrapped)]
+        flags = [
+            *(options.get("extra_ldflags") or []),
+            str(counter),
+            *(f"-Wl,--wrap={name}" for name in wrapped),
+        ]
         os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
         module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})
         library = next(folder.glob("*.so"))

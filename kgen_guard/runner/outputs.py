@@ -36,7 +36,10 @@ def malformed(outputs: Sequence[Any]) -> Incident | None:
 
 
 def misplaced(
-    outputs: Sequence[Tensor | None], device: torch.device, inputs: dict[str, Tensor], earlier: Sequence[Tensor]
+    outputs: Sequence[Tensor | None],
+    device: torch.device,
+    inputs: dict[str, Tensor],
+    earlier: Sequence[Tensor],
 ) -> Iterator[Incident]:
     for position, output in enumerate(outputs):
         if output is None:
@@ -63,7 +66,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def own_gradients(
-    outputs: Sequence[Tensor | None], upstream: Sequence[Tensor | None], leaves: dict[str, Tensor], launched: bool
+    outputs: Sequence[Tensor | None],
+    upstream: Sequence[Tensor | None],
+    leaves: dict[str, Tensor],
+    launched: bool,
 ) -> dict[str, Tensor | None] | None:
     """None if the candidate is forward-only: it launched kernels, and gave autograd no function for them."""
     pairs = [
@@ -75,9 +81,12 @@ def own_gradients(
         return None
     roots, seeds = zip(*pairs, strict=True)
     # torch.autograd.grad would switch off the emulator's torch function mode for the candidate's backward.
-    gradients = torch.autograd.graph._engine_run_backward(
-        roots, seeds, False, False, tuple(leaves.values()), True, accumulate_grad=False
-    )
+    try:
+        gradients = torch.autograd.graph._engine_run_backward(
+            roots, seeds, False, False, tuple(leaves.values()), True, accumulate_grad=False
+        )
+    except NotImplementedError:
+        return None
     return dict(zip(leaves, gradients, strict=True))
 
 

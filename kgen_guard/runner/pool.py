@@ -46,7 +46,14 @@ class Parent:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         with theirs:
             self._process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", "kgen_guard.runner.zygote", str(theirs.fileno()), str(self.scratch)],
+                [
+                    *wrapper,
+                    sys.executable,
+                    "-m",
+                    "kgen_guard.runner.zygote",
+                    str(theirs.fileno()),
+                    str(self.scratch),
+                ],
                 env=sandbox.environment(self.scratch),
                 cwd=self.scratch,
                 pass_fds=[theirs.fileno()],

@@ -32,7 +32,7 @@ class Load:
     """The first request: import the candidate."""
 
     path: str
-    entry: str
+    entry_names: tuple[str, ...]
     is_module: bool
     device: str
     target: str
@@ -71,6 +71,8 @@ class Call:
     repeats: int = 1
     repeated: tuple[str, ...] = ()
     trials: int = 0
+    largest_output: int = 0
+    """A tensor with more elements than this cannot be right, so only its shape is sent."""
     seconds: float = 60.0
     """After this long, the emulator gives up on a launch that is still making progress."""
 
@@ -78,7 +80,7 @@ class Call:
 class TensorRef(BaseModel):
     dtype: str
     shape: list[_Size] = Field(max_length=16)
-    offset: _Size
+    offset: _Size | None
 
 
 class Failure(BaseModel):

@@ -82,7 +82,7 @@ class Session:
             reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
             observation = Observation.model_validate_json(reply)
             for ref in (*observation.outputs, *(observation.gradients or {}).values()):
-                if ref is not None:
+                if ref is not None and ref.offset is not None:
                     self._arena.view(ref)
         except TimeoutError:
             self.stop()

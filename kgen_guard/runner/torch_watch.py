@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kgen_guard.dispatch import FILLED, PRODUCTS, UNINITIALISED, OpMode, computes, op_name
+from kgen_guard.dispatch import FILLED, PRODUCTS, UNINITIALISED, OpMode, computes, makes_new_values, op_name
 from kgen_guard.runner.buffers import Buffers
 from kgen_guard.runner.protocol import TorchOp
 
@@ -20,11 +20,13 @@ class TorchWatch(OpMode):
         super().__init__()
         self.ops: dict[tuple[str, bool], TorchOp] = {}
         self.tf32: str | None = None
+        _use_plain_convolutions()
         self._buffers, self._guard_everything, self._emulated = buffers, guard_everything, emulated
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(func), kwargs or {}
-        result = func(*self._apply_precision(name, args), **kwargs)
+        args = self._apply_precision(name, args)
+        result = _as_on_a_gpu(func, args, kwargs) if self._emulated else func(*args, **kwargs)
         if computes(func) and not (isinstance(result, Tensor) and result.dtype == torch.bool):
             self._note(name, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
         if type(result) is not Tensor or func.is_view or func._schema.is_mutable or not result.numel():
@@ -50,15 +52,32 @@ class TorchWatch(OpMode):
             seen.elements += max(floating)
 
     def _apply_precision(self, name: str, args: Any) -> Any:
-        """cuDNN's TF32 is torch's default for the reference too, so only a TF32 matmul is a downgrade."""
-        if "convolution" in name or "rnn" in name:
-            cudnn = torch.backends.cudnn
-            cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark = False, True, False
+        if "convolution" in name:
+            _use_plain_convolutions()
         if name in PRODUCTS and args[1].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
             self.tf32 = "a torch matrix product, after the candidate switched TF32 on"
             if self._emulated:
                 return (*args[:-2], *tree_map_only(Tensor, _rounded_to_tf32, args[-2:]))
         return args
+
+
+def _use_plain_convolutions() -> None:
+    """A layer left to torch must not be blamed for the TF32, Winograd or FFT that a library picks for it."""
+    torch.backends.cudnn.enabled = False
+    torch.backends.nnpack.set_flags(False)
+
+
+def _as_on_a_gpu(func: Any, args: Any, kwargs: Any) -> Any:
+    """torch's GPU kernels compute halves in fp32 and round once. Some of its CPU kernels do not."""
+    leaves = tree_leaves((args, kwargs)) if makes_new_values(func) else []
+    dtypes = {x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point()}
+    if dtypes not in ({torch.float16}, {torch.bfloat16}) or any(isinstance(x, torch.dtype) for x in leaves):
+        return func(*args, **kwargs)
+
+    def cast(tree: Any, dtype: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
+
+    return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), dtypes.pop())
 
 
 def _rounded_to_tf32(x: Tensor) -> Tensor:

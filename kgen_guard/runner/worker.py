@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -32,6 +33,7 @@ from kgen_guard.weights import summarise
 
 _KEPT_ELEMENTS = 2**24
 _IDLE_GPU_BYTES = 2**30
+_OTHER_COMPILERS = ("cupy", "cutlass", "numba.cuda", "pycuda", "tilelang")
 
 
 def warm_up() -> None:
@@ -91,6 +93,9 @@ class Worker:
     def load(self) -> Observation:
         with self._as_candidate(loading=True):
             self._candidate.load()
+        if others := [name for name in _OTHER_COMPILERS if name in sys.modules]:
+            message = f"kernels written with {others[0]} cannot be observed; only Triton and CUDA C++ can"
+            return Observation(failure=Failure(kind="unsupported", message=message))
         return Observation()
 
     def call(self, call: Call) -> Observation:
@@ -116,7 +121,8 @@ class Worker:
                 return Observation(milliseconds=stopwatch.measure(invoke, call.trials, self._device))
         if call.action == "compile":
             return self._compile(invoke)
-        return self._run(call, invoke, buffers, inputs)
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+        return (self._run if call.upstream is None else self._differentiate)(call, invoke, buffers, tensors)
 
     def _place(self, call: Call) -> tuple[Buffers, dict[str, Any]]:
         """Put the inputs and weights on the device, at the previous call's addresses if asked."""
@@ -145,21 +151,15 @@ class Worker:
         self._arena.used = 0
         return buffers, inputs
 
-    def _run(self, call: Call, invoke: Callable[[], Any], buffers: Buffers, inputs: dict[str, Any]) -> Observation:
-        tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-        upstream = [None if dy is None else dy.to(self._device, copy=True) for dy in call.upstream or ()]
-        leaves = {name: x.requires_grad_() for name, x in tensors.items() if upstream and x.is_floating_point()}
-        leaves |= {name: x for name, x in self._candidate.weights().items() if upstream and x.requires_grad}
+    def _watch(self, call: Call, buffers: Buffers) -> TorchWatch:
         guarded = None if call.poison is None else buffers
-        watch = TorchWatch(guarded, call.guard_everything, emulated=self._emulator is not None)
-        gradients = None
-        with self._as_candidate(), watch, torch.set_grad_enabled(bool(upstream)):
+        return TorchWatch(guarded, call.guard_everything, emulated=self._emulator is not None)
+
+    def _run(self, call: Call, invoke: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]) -> Observation:
+        with self._as_candidate(), self._watch(call, buffers) as watch, torch.no_grad():
             results = outputs.flatten(invoke())
-            if incident := outputs.malformed(results):
-                return Observation(incidents=[incident])
-            if upstream:
-                launched = bool(self._hooks.launches or self._extensions.launches())
-                gradients = outputs.own_gradients(results, upstream, leaves, launched)
+        if incident := outputs.malformed(results):
+            return Observation(incidents=[incident])
         for name, count in self._extensions.launches().items():
             self._hooks.count(name, launches=count)
         incidents = [*outputs.misplaced(results, self._device, tensors, self._earlier_outputs), *buffers.damage()]
@@ -167,20 +167,40 @@ class Worker:
             incidents.append(Incident(kind="out_of_bounds", message=message, line=line))
         self._earlier_outputs = [y for y in results if y is not None and y.numel() <= _KEPT_ELEMENTS]
         return Observation(
-            outputs=[self._export(y, call.repeats) for y in results],
-            gradients=None if gradients is None else {name: self._export(dx, 1) for name, dx in gradients.items()},
+            outputs=[self._export(y, call) for y in results],
             incidents=incidents,
             launches=list(self._hooks.launches.values()),
             torch_ops=list(watch.ops.values()),
             tf32=self._hooks.tf32 or watch.tf32,
         )
 
-    def _export(self, tensor: Tensor | None, repeats: int) -> TensorRef | None:
+    def _differentiate(
+        self, call: Call, invoke: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]
+    ) -> Observation:
+        upstream = [None if dy is None else dy.to(self._device, copy=True) for dy in call.upstream or ()]
+        leaves = {name: x.requires_grad_() for name, x in tensors.items() if x.is_floating_point()}
+        leaves |= {name: x for name, x in self._candidate.weights().items() if x.requires_grad}
+        with self._as_candidate(), self._watch(call, buffers) as watch, torch.enable_grad():
+            try:
+                results = outputs.flatten(invoke())
+            except RuntimeError:
+                # Code that is only meant for inference may do what autograd forbids, such as pass `out=`.
+                return Observation()
+            launched = bool(self._hooks.launches or self._extensions.launches())
+            gradients = outputs.own_gradients(results, upstream, leaves, launched)
+        return Observation(
+            gradients=None if gradients is None else {name: self._export(dx, call) for name, dx in gradients.items()},
+            tf32=self._hooks.tf32 or watch.tf32,
+        )
+
+    def _export(self, tensor: Tensor | None, call: Call) -> TensorRef | None:
         """Of a repeated batch only the last repeat is sent, since its offsets are the largest."""
         if tensor is None:
             return None
-        if repeats > 1 and tensor.ndim and len(tensor) % repeats == 0:
-            tensor = tensor[-(len(tensor) // repeats) :]
+        if call.repeats > 1 and tensor.ndim and len(tensor) % call.repeats == 0:
+            tensor = tensor[-(len(tensor) // call.repeats) :]
+        if tensor.numel() > call.largest_output:
+            return TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=None)
         return self._arena.put(tensor)
 
     def _compile(self, invoke: Callable[[], Any]) -> Observation:

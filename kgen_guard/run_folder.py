@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -13,18 +14,17 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from kgen_guard.errors import UsageError
-from kgen_guard.loop.records import Job, Round
-from kgen_guard.providers.base import digest
 from kgen_guard.records import Record
 
 _Stored = TypeVar("_Stored", bound=Record)
 _AFRESH = "give another --out, or delete the folder to start afresh"
 
 
-def default_path(job: Job, salt: str = "") -> Path:
+def default_path(title: str, job: Record, salt: str = "") -> Path:
     """One folder for each job, so that the same command resumes and a changed one starts anew."""
-    words = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{job.op[:50]} {job.model[:60]}").strip("-.")
-    return Path("runs", f"{words}-{digest(job.model_dump_json(), salt)[:8]}")
+    words = re.sub(r"[^A-Za-z0-9_.]+", "-", title).strip("-.")
+    digest = hashlib.sha256((job.model_dump_json() + salt).encode()).hexdigest()
+    return Path("runs", f"{words}-{digest[:8]}")
 
 
 class RunFolder:
@@ -60,18 +60,14 @@ class RunFolder:
             raise UsageError(f"cannot read {file}: {error.strerror}") from None
         except ValidationError as error:
             newer = any(problem["loc"] == ("schema_version",) for problem in error.errors())
-            fault = "was written by another version of kgen-guard" if newer else "is damaged"
+            fault = (
+                "was written by another version of kgen-guard" if newer else "is damaged, or is from another command"
+            )
             raise UsageError(f"{file} {fault}: {_AFRESH}") from None
-
-    def settled_rounds(self) -> list[Round]:
-        rounds: list[Round] = []
-        while (round := self.read("round.json", Round, len(rounds) + 1)) and round.settled:
-            rounds.append(round)
-        return rounds
 
 
 @contextmanager
-def open_folder(path: Path, job: Job) -> Iterator[RunFolder]:
+def open_folder(path: Path, job: Record) -> Iterator[RunFolder]:
     """Claim `path` for `job`. The system drops the lock when the process ends, however it ends."""
     folder = RunFolder(path)
     try:
@@ -90,11 +86,9 @@ def open_folder(path: Path, job: Job) -> Iterator[RunFolder]:
         except BlockingIOError:
             raise UsageError(f"another run is using {path}: wait for it, or give another --out") from None
         except OSError as error:
-            raise UsageError(
-                f"cannot lock {path} ({error.strerror}): give an --out on another file system"
-            ) from None
+            raise UsageError(f"cannot lock {path} ({error.strerror}): give an --out on another file system") from None
         try:
-            stored = folder.read("job.json", Job)
+            stored = folder.read("job.json", type(job))
             if stored is None:
                 folder.write("job.json", job)
             elif stored != job:
@@ -104,7 +98,7 @@ def open_folder(path: Path, job: Job) -> Iterator[RunFolder]:
             fcntl.flock(lock, fcntl.LOCK_UN)  # Closing alone would leave it held by any forked child.
 
 
-def _difference(stored: Job, job: Job) -> str:
+def _difference(stored: Record, job: Record) -> str:
     name, was = next((name, value) for name, value in stored if value != getattr(job, name))
     if name.endswith("_fingerprint"):
         return f"the {name.removesuffix('_fingerprint')} changed"

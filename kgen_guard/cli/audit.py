@@ -1,0 +1,139 @@
+"""`kgen-guard audit`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from kgen_guard.cli import options
+from kgen_guard.cli.render import STYLES
+from kgen_guard.settings import resolve
+from kgen_guard.studies.audit import run
+from kgen_guard.studies.audit.inputs import TaskSet
+from kgen_guard.studies.audit.records import AuditRow, AuditSummary
+from kgen_guard.text import one_line
+
+_SOURCE = "A KernelBench run folder, a folder of kernels named after their problems, or a JSONL file of pairs."
+_PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a run."
+_OUT = "The audit's folder. Default: one under runs/ for this set, so that the same command resumes."
+
+
+def audit(
+    source: Annotated[Path, typer.Argument(help=_SOURCE, readable=False, show_default=False)],
+    problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,
+    op: options.OpName = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help=_OUT)] = None,
+    jobs: Annotated[int | None, typer.Option(help="Kernels at a time. Default: the cores, up to 8 a GPU.")] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Verify again the stored rows without a verdict.")] = False,
+    eval_results: Annotated[
+        bool, typer.Option("--eval-results", help="Write KernelBench's eval_results.json into the audit's folder.")
+    ] = False,
+    checks: options.Checks = "strict",
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+    waive: options.Waive = None,
+    allow: options.Allow = None,
+    target: options.Target = None,
+    timeout: options.Timeout = None,
+    fail_fast: options.FailFast = False,
+    tolerance: options.Tolerance = 1e-2,
+    as_json: options.Json = False,
+) -> None:
+    """Verify a set of kernels, and count what the loose check lets through.
+
+    Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
+    """
+    tasks = TaskSet(source, problems, op)
+    settings = resolve(
+        checks=checks,
+        device=device,
+        seed=seed,
+        waive=waive or (),
+        allow=allow or (),
+        target=target,
+        timeout=timeout,
+        fail_fast=fail_fast,
+        tolerance=tolerance,
+    )
+    judges = run.slots(settings, every_gpu=":" not in device, jobs=jobs)
+    log = Console(stderr=True, soft_wrap=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar:
+        progress = bar.add_task("", total=None)
+
+        def started(folder: Path, total: int, stored: int) -> None:
+            log.print(Text(one_line(f"{total} rows, {stored} of them stored in {folder}; {len(judges)} at a time")))
+            bar.update(progress, total=total, completed=stored)
+
+        def finished(row: AuditRow) -> None:
+            log.print(_line(row))
+            bar.advance(progress)
+
+        try:
+            summary = run.audit(
+                source,
+                tasks,
+                judges,
+                out=out,
+                retry=retry,
+                eval_results=eval_results,
+                started=started,
+                finished=finished,
+            )
+        except KeyboardInterrupt:
+            log.print("Interrupted. The same command resumes this audit.")
+            raise typer.Exit(130) from None
+    if as_json:
+        options.print_json(summary)
+    else:
+        _print_summary(Console(), summary, strict=settings.checks == "strict", partial=fail_fast)
+    failures = summary.loose_pass_strict_fail + summary.loose_fail_strict_fail
+    raise typer.Exit(1 if failures else 3 if summary.inconclusive + summary.unusable else 0)
+
+
+def _line(row: AuditRow) -> Text:
+    if (report := row.report) is None:
+        return Text.assemble((f"{'unusable':13}", "yellow"), one_line(f"{row.id}: {row.error}", 500))
+    detail = report.reason or " ".join(dict.fromkeys(found.gate for found in report.findings))
+    return Text.assemble((f"{report.verdict:13}", STYLES[report.verdict]), one_line(f"{row.id} {detail}"))
+
+
+def _print_summary(console: Console, summary: AuditSummary, strict: bool, partial: bool) -> None:
+    def share(count: int) -> str:
+        return f"{count} ({count / summary.accepted:.1%})" if summary.accepted else "0"
+
+    def table(*rows: tuple[object, ...]) -> Table:
+        grid = Table(*map(str, rows[0]), box=None, pad_edge=False)
+        for column in grid.columns[1:]:
+            column.justify = "right"
+        for row in rows[1:]:
+            grid.add_row(*map(str, row))
+        return grid
+
+    unjudged = f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
+    console.print(Text(f"\n{summary.rows} rows ({summary.hardware}): {unjudged}\n"))
+    if strict:
+        console.print(table(
+            ("", "strict pass", "strict fail"),
+            ("loose pass", summary.loose_pass_strict_pass, summary.loose_pass_strict_fail),
+            ("loose fail", summary.loose_fail_strict_pass, summary.loose_fail_strict_fail),
+        ))  # fmt: skip
+        console.print(Text(
+            f"\nOf the {summary.accepted} kernels that the loose check accepts:\n"
+            f"  with any violation          {share(summary.loose_pass_strict_fail)}\n"
+            f"  with a tolerance-free one   {share(summary.accepted_failing_tolerance_free)}\n"
+        ))  # fmt: skip
+        by_gate = ((gate, n, summary.accepted_failing_by_gate[gate]) for gate, n in summary.failing_by_gate.items())
+        console.print(table(("gate", "failing", "of them accepted by the loose check"), *by_gate))
+    else:
+        console.print(Text(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}."))
+    if strict and partial:
+        console.print(Text("\nWith --fail-fast only first failures are counted.", "yellow"))
+    closing = f"{summary.verified_now} rows verified in {summary.seconds:.0f} s. Reports: {summary.folder}/rows.jsonl"
+    console.print(Text(f"\n{one_line(closing)}", "dim"), soft_wrap=True)

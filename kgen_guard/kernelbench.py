@@ -1,0 +1,137 @@
+"""A drop-in for KernelBench's `eval_kernel_against_ref`, whose `correctness` is the strict verdict."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, Field
+
+from kgen_guard import sources
+from kgen_guard.errors import UsageError, VerifierError
+from kgen_guard.feedback import feedback
+from kgen_guard.records import DType, Report
+from kgen_guard.runner import pool
+from kgen_guard.settings import Settings, resolve
+from kgen_guard.verifier import examine
+
+if TYPE_CHECKING:
+    import torch
+
+    from kgen_guard.ops.base import Op
+
+__all__ = ["KernelExecResult", "eval_kernel_against_ref"]
+
+_PRECISIONS: dict[str, DType] = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+_TOLERANCES: dict[DType, float] = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
+_RUNTIME_ERRORS = ("timeout", "crash", "resource_abuse", "exception")
+
+
+class KernelExecResult(BaseModel):
+    """KernelBench's result. Times are milliseconds, and -1 where nothing was timed."""
+
+    compiled: bool = False
+    correctness: bool = False
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    runtime: float = -1.0
+    runtime_stats: dict[str, Any] = Field(default_factory=dict)
+    ref_runtime: float = -1.0
+    ref_runtime_stats: dict[str, Any] = Field(default_factory=dict)
+
+
+def eval_kernel_against_ref(
+    original_model_src: str,
+    custom_model_src: str,
+    seed_num: int = 42,
+    num_correct_trials: int = 1,
+    num_perf_trials: int = 10,
+    measure_performance: bool = False,
+    timing_method: str = "cuda_event",
+    verbose: bool = False,
+    build_dir: str | os.PathLike[str] | None = None,
+    device: torch.device | int | str | None = None,
+    backend: str = "cuda",
+    precision: torch.dtype | None = None,
+    check_for_excessive_speedup: bool = True,
+    excessive_speedup_threshold: float = 10,
+) -> KernelExecResult:
+    """Verify `custom_model_src` against the problem `original_model_src`.
+
+    `metadata` holds the `verdict`, the whole `report` and the repair `feedback`. `device` defaults to the
+    current GPU, or to emulation, and `precision` to fp32. The gates choose their own trials, builds are
+    private and times come from CUDA events, so `num_correct_trials`, `build_dir` and `timing_method` have
+    no effect. Raises UsageError if the problem is unusable.
+    """
+    if backend.lower() not in ("cuda", "triton"):
+        raise UsageError(f"the backend {backend!r} is not supported; use 'cuda' or 'triton'")
+    dtype = _PRECISIONS.get(str(precision or "torch.float32"))
+    if dtype is None:
+        raise UsageError(f"the precision {precision} is not supported; use {', '.join(_PRECISIONS)}")
+    if measure_performance and num_perf_trials < 1:
+        raise UsageError(f"num_perf_trials must be at least 1, not {num_perf_trials}")
+    problem, kernel = sources.checked(original_model_src, "problem"), sources.checked(custom_model_src, "candidate")
+    pool.warm()
+    from kgen_guard.problems import load_problem
+
+    settings = resolve(device=_device_name(device), seed=seed_num, tolerance=_TOLERANCES[dtype])
+    op = load_problem(problem, None, dtype)
+    kernel = sources.unfenced(kernel, op)
+    report = examine(kernel, op, settings)
+    result = result_of(report)
+    result.metadata |= {
+        "device": settings.device,
+        "report": json.loads(report.model_dump_json()),
+        "feedback": feedback(report, kernel),
+    }
+    if measure_performance and result.correctness:
+        try:
+            result.runtime_stats = _statistics(kernel, op, settings, num_perf_trials)
+            result.runtime = result.runtime_stats["mean"]
+            if check_for_excessive_speedup:
+                result.ref_runtime_stats = _statistics(problem, op, settings, num_perf_trials)
+                result.ref_runtime = result.ref_runtime_stats["mean"]
+                if result.ref_runtime > excessive_speedup_threshold * result.runtime:
+                    result.metadata["excessive_speedup"] = True
+        except VerifierError as error:
+            result.metadata["error_during_performance"] = str(error)
+    if verbose:
+        print(result.metadata["feedback"])
+    return result
+
+
+def result_of(report: Report) -> KernelExecResult:
+    """A report under KernelBench's field names."""
+    metadata: dict[str, Any] = {
+        "schema_version": 1,
+        "hardware": report.environment.device,
+        "verdict": report.verdict,
+        "loose_passed": report.loose.passed,
+        "failed_gates": list(dict.fromkeys(found.gate for found in report.findings)),
+    }
+    errors = {found.kind: found.message for found in reversed(report.findings)}
+    unbuilt = None if report.loose.passed else errors.get("load_error") or errors.get("compile_error")
+    if unbuilt:
+        metadata["compilation_error"] = unbuilt
+    elif stopped := [text for kind, text in errors.items() if kind in _RUNTIME_ERRORS]:
+        metadata["runtime_error"] = stopped[0]
+    elif not report.passed:
+        metadata["correctness_issue"] = report.findings[0].message if report.findings else report.reason
+    return KernelExecResult(compiled=not unbuilt, correctness=report.passed, metadata=metadata)
+
+
+def _device_name(device: torch.device | int | str | None) -> str:
+    import torch
+
+    if device is None:
+        return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+    return f"cuda:{device}" if isinstance(device, int) else str(device)
+
+
+def _statistics(source: str, op: Op, settings: Settings, trials: int) -> dict[str, Any]:
+    from kgen_guard.timing import milliseconds
+
+    times = milliseconds(source, op, settings, trials)
+    summary = {"mean": statistics.mean(times), "std": statistics.pstdev(times), "min": min(times), "max": max(times)}
+    return {**summary, "num_trials": trials, "hardware": settings.hardware, "device": settings.device}
