@@ -43,6 +43,9 @@ class Builder(Arithmetic):
     program_ids: tuple[Array, ...]
     largest_block = 1
 
+    def note_block(self, elements: int) -> None:
+        self.largest_block = max(self.largest_block, elements)
+
     def create_get_program_id(self, axis: int) -> Handle:
         return Handle(self.program_ids[axis], tl.int32)
 
@@ -50,7 +53,7 @@ class Builder(Arithmetic):
         return Handle(np.array([self.grid[axis]], np.int32), tl.int32)
 
     def create_make_range(self, _type: Any, start: int, stop: int) -> Handle:
-        self.largest_block = max(self.largest_block, stop - start)
+        self.note_block(stop - start)
         return Handle(np.arange(start, stop, dtype=np.int32)[None], tl.int32)
 
     def create_splat(self, ret_type: Any, arg: Handle) -> Handle:
@@ -62,7 +65,7 @@ class Builder(Arithmetic):
 
     def create_broadcast(self, arg: Handle, shape: Any) -> Handle:
         shape = [int(size) for size in shape]
-        self.largest_block = max(self.largest_block, math.prod(shape))
+        self.note_block(math.prod(shape))
         return Handle(np.broadcast_to(arg.data, (len(arg.data), *shape)), arg.dtype)
 
     def create_reshape(self, arg: Handle, shape: Any, _reorder: bool) -> Handle:
@@ -151,7 +154,7 @@ class Builder(Arithmetic):
         self.memory.store(*window.lower([offset.data for offset in offsets], range(len(offsets))), value.data)
 
     def _load_window(self, window: Window, offsets: Any, checked: Any) -> Handle:
-        self.largest_block = max(self.largest_block, math.prod(window.block))
+        self.note_block(math.prod(window.block))
         padding = rounded(np.full((1, *window.block), np.nan), window.element) if window.pad_with_nan else None
         data = self.memory.load(*window.lower(offsets, checked), _data(padding), storage_type(window.element))
         return Handle(data, window.element)

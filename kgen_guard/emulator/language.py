@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 from kgen_guard.emulator.builder import Builder
 from kgen_guard.emulator.collectives import Collectives, as_tensor
 from kgen_guard.emulator.formats import Array, storage_type, values
+from kgen_guard.emulator.operators import Operators
 from kgen_guard.emulator.rewrite import rewrite
 from kgen_guard.emulator.signals import Divergence, EmulatorGap
 
@@ -39,6 +40,7 @@ class Language:
         self.semantic = TritonSemantic(builder)
         self.deadline = math.inf
         """The `time.monotonic()` at which a launch that would end is given up. A `while` may hang."""
+        self.binary = Operators(builder.note_block).apply
         self._collectives = Collectives(self.function)
         replacements: list[tuple[Any, Callable[..., Any]]] = [
             (tl.core.reduce, self._collectives.reduce),

@@ -15,6 +15,12 @@ def _hook(name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("__tl", ast.Load()), name, ast.Load()), list(args), [])
 
 
+def _operation(left: ast.expr, op: ast.operator | ast.cmpop, right: ast.expr) -> ast.expr:
+    if isinstance(op, (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+        return ast.Compare(_hook("plain", left), [op], [_hook("plain", right)])
+    return _hook("binary", ast.Constant(type(op).__name__), left, right)
+
+
 def _lazy(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
 
@@ -53,12 +59,13 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit_Assign(ast.copy_location(assignment, node))
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        node.left, node.right = _hook("plain", self.visit(node.left)), _hook("plain", self.visit(node.right))
-        return node
+        self.generic_visit(node)
+        return ast.copy_location(_operation(node.left, node.op, node.right), node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        sides = [_hook("plain", self.visit(side)) for side in (node.left, *node.comparators)]
-        pairs = [ast.Compare(sides[at], [op], [sides[at + 1]]) for at, op in enumerate(node.ops)]
+        self.generic_visit(node)
+        sides = (node.left, *node.comparators)
+        pairs = [_operation(sides[at], op, sides[at + 1]) for at, op in enumerate(node.ops)]
         return pairs[0] if len(pairs) == 1 else _hook("logical", ast.Constant(True), *map(_lazy, pairs))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:

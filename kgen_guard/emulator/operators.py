@@ -1,0 +1,108 @@
+"""Binary operators, with a short cut for the common types.
+
+Triton's type checking costs twenty times the arithmetic on a small block, and its outcome depends only
+on the operands' types. So it runs once for each combination, and later results borrow that result's type.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from kgen_guard.emulator.arithmetic import Handle
+from kgen_guard.emulator.formats import Array, storage_type
+
+_Shortcut = Callable[[Any, Any], Any]
+_NATIVE = ("int1", "int32", "int64", "fp32")
+_COMPARISONS = {"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"}
+_ARITHMETIC = {
+    "Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow",
+    "BitAnd": "and_", "BitOr": "or_", "BitXor": "xor", "LShift": "lshift", "RShift": "rshift", "MatMult": "matmul",
+}  # fmt: skip
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    name: getattr(operator, function) for name, function in {**_COMPARISONS, **_ARITHMETIC}.items()
+}
+"""By the name of the syntax node."""
+_ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: OPERATORS[name] for name in (*_COMPARISONS, "Add", "Sub", "Mult", "Div", "BitAnd", "BitOr", "BitXor")},
+    "Mod": np.fmod,
+    "FloorDiv": lambda a, b: (a - np.fmod(a, b)) // b,
+}
+
+
+class Operators:
+    def __init__(self, note_block: Callable[[int], None]) -> None:
+        self._note_block = note_block
+        self._shortcuts: dict[Hashable, _Shortcut | None] = {}
+
+    def apply(self, name: str, left: Any, right: Any) -> Any:
+        left = left.value if type(left) is tl.constexpr else left
+        right = right.value if type(right) is tl.constexpr else right
+        if type(left) is not tl.tensor and type(right) is not tl.tensor:
+            return OPERATORS[name](left, right)
+        key = (name, _kind(left), _kind(right))
+        if shortcut := self._shortcuts.get(key):
+            return shortcut(left, right)
+        result = OPERATORS[name](left, right)
+        if key not in self._shortcuts:
+            self._shortcuts[key] = self._shortcut(name, left, right, result)
+        return result
+
+    def _shortcut(self, name: str, left: Any, right: Any, model: Any) -> _Shortcut | None:
+        tensors = [x for x in (left, right) if type(x) is tl.tensor]
+        if name not in _ON_ARRAYS or any(_kind(x) is None for x in (left, right)):
+            return None
+        rank, size = model.handle.data.ndim, model.handle.data[0].size
+        if model.dtype.is_ptr():
+            offset = right.dtype.name if type(right) is tl.tensor else "int32"
+            if name != "Add" or left is not tensors[0] or not left.dtype.is_ptr() or offset not in _NATIVE[1:3]:
+                return None
+            step, wide = storage_type(model.dtype.element_ty).itemsize, np.dtype(np.int64)
+
+            def compute(a: Any, b: Any) -> Any:
+                return (_operand(a, wide, rank) + _operand(b, wide, rank) * step).view(np.uint64)
+
+        else:
+            compared = name in _COMPARISONS
+            common = tensors[0].dtype if compared else model.dtype
+            if common.name not in _NATIVE or any(x.dtype.name not in _NATIVE for x in tensors):
+                return None
+            mixed = len({x.dtype.name for x in tensors}) > 1 or (common.is_int() and float in map(type, (left, right)))
+            if (compared and mixed) or (common.is_bool() and not name.startswith("Bit")):
+                return None
+            function, dtype = _ON_ARRAYS[name], storage_type(common)
+
+            def compute(a: Any, b: Any) -> Any:
+                return function(_operand(a, dtype, rank), _operand(b, dtype, rank))
+
+        attributes = {key: value for key, value in vars(model).items() if key != "handle"}
+
+        def shortcut(a: Any, b: Any) -> Any:
+            self._note_block(size)
+            result = object.__new__(tl.tensor)
+            vars(result).update(attributes, handle=Handle(compute(a, b), attributes["dtype"]))
+            return result
+
+        return shortcut
+
+
+def _kind(value: Any) -> Hashable:
+    """All that Triton's promotion rules see of an operand. None for one that always takes the long way."""
+    if type(value) is tl.tensor:
+        return value.dtype.name, value.handle.data.shape[1:]
+    if type(value) is int:
+        return int if -(2**31) <= value < 2**31 else None
+    return float if type(value) is float and (value == 0 or 1e-37 < abs(value) < 1e38) else None
+
+
+def _operand(value: Any, dtype: np.dtype[Any], rank: int) -> Array:
+    if type(value) is not tl.tensor:
+        return np.array(value, dtype)
+    data: Array = value.handle.data
+    if data.ndim < rank:
+        data = data.reshape(len(data), *[1] * (rank - data.ndim), *data.shape[1:])
+    return data if data.dtype == dtype else data.astype(dtype)
