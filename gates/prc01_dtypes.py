@@ -23,7 +23,9 @@ class Dtypes(Gate):
             yield lab.base.but(dtype=dtype, pattern="own")
             if dtype != "fp32":
                 yield lab.base.but(dtype=dtype, pattern="large")
-        yield lab.base.but(dtype="bf16", pattern="huge")
+        # After a layer that rounds values near 1e5 to eight bits, any later threshold is decided by chance.
+        if not lab.op.has_many_layers:
+            yield lab.base.but(dtype="bf16", pattern="huge")
 
     def hint(self, lab: Lab, found: Finding) -> str | None:
         probe = found.probe

@@ -24,6 +24,8 @@ class Comparison:
     score: float
     """The largest error over budget."""
     finding: Finding | None = None
+    may_be_chance: bool = False
+    """Whether so few elements miss, or by so little, that a better estimate of the noise might cover them."""
 
 
 def pinpoint(
@@ -80,7 +82,9 @@ def compare(
     if right:
         message += f". Right: {', '.join(right[:8])}"
     place = pinpoint(op, name, bad, observed, truth.value, scores, rows.start if rows else 0)
-    return Comparison(score, finding(kind, message, case.probe, error_over_budget=score, cause=cause, **place))
+    found = finding(kind, message, case.probe, error_over_budget=score, cause=cause, **place)
+    few = int(bad.sum()) <= max(4, bad.numel() // 50)
+    return Comparison(score, found, may_be_chance=kind == "wrong_values" and (few or score < 3 * THRESHOLD))
 
 
 def _by_value(pick: Callable[[Tensor], Tensor], observed: Tensor, expected: Tensor, case: Case) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kgen_guard.errors import VerifierError
-from kgen_guard.gates import CHEAPEST_FIRST, GATES, INTEGRITY_CHECK
+from kgen_guard.gates import CHEAPEST_FIRST, GATES, INTEGRITY_CHECK, by_id
 from kgen_guard.gates.base import Gate
 from kgen_guard.judge.evidence import NotRun, ProbeFailed
 from kgen_guard.judge.lab import Lab
@@ -25,6 +25,7 @@ from kgen_guard.threads import single_threaded
 Progress = Callable[[str, int, int], None]
 _ENOUGH_FAILURES = 6
 _NOT_REACHED = "not reached"
+_SHAPES = "CMP-03"
 
 
 class Examination:
@@ -97,7 +98,7 @@ class Examination:
             # It may still have run at the op's own size. Then the fault is one of shapes.
             if failed is not None or self.lab.subject.abandoned:
                 raise failed or problem from None
-            self._ledgers["CMP-03"].add(problem.finding)
+            self._ledgers[_SHAPES].add(problem.finding)
             self._skip_the_rest("the candidate runs at no size but the op's own")
             return
         for gate in CHEAPEST_FIRST:
@@ -134,6 +135,10 @@ class Examination:
         try:
             findings = gate.judge(self.lab, probe)
         except ProbeFailed as failed:
+            if self._is_refused_size(gate, failed.finding):
+                self._ledgers[_SHAPES].add(self._with_hint(by_id(_SHAPES), failed.finding))
+                ledger.void[f"the candidate does not run at this size, which {_SHAPES} reports"] += 1
+                return []
             findings = [failed.finding]
         except VoidProbe as void:
             ledger.void[str(void)] += 1
@@ -147,6 +152,13 @@ class Examination:
             return []
         ledger.probes += 1
         return findings
+
+    def _is_refused_size(self, gate: Gate, found: Finding) -> bool:
+        """Gates that are about something else change sizes too. Raising there is still a fault of shapes."""
+        probe, base = found.probe, self.lab.base
+        resized = probe is not None and probe.dtype == base.dtype and probe.sizes not in (base.sizes, self.lab.op.home)
+        is_elsewhere = gate.id not in ("CMP-01", _SHAPES, "RES-02") and not self._is_waived(_SHAPES)
+        return resized and is_elsewhere and found.kind in ("exception", "compile_error")
 
     def _with_hint(self, gate: Gate, found: Finding) -> Finding:
         """If the base probe passes, whatever sets a failing probe apart from it is evidence of the cause."""

@@ -166,10 +166,12 @@ class Lab:
         inputs = sum(x.numel() * x.element_size() for x in self.case(probe).floating.values())
         return 3 * inputs * probe.repeats < torch.cuda.mem_get_info(self.settings.device)[0]
 
-    def _compare(self, trial: Trial, tf32: bool) -> Comparison:
+    def _compare(self, trial: Trial, tf32: bool, thorough: bool = False) -> Comparison:
         worst = Comparison(0.0)
-        for rows, truths in self.oracle.pieces(trial.case, tf32):
+        for rows, truths in self.oracle.pieces(trial.case, tf32, thorough):
             result = compare(self.op, trial.case, trial.outputs, truths, rows)
+            if result.finding and result.may_be_chance and not thorough:
+                return self._compare(trial, tf32, thorough=True)
             if result.finding:
                 return Comparison(result.score, result.finding.model_copy(update={"probe": trial.probe}))
             worst = max(worst, result, key=lambda comparison: comparison.score)

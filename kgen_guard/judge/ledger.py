@@ -42,7 +42,9 @@ class Ledger:
 
     def result(self, waived: bool) -> GateResult:
         status: Status = "fail" if self.findings else "skipped" if self.skipped else "pass"
-        voids = [f"{count} void: {one_line(reason)}" for reason, count in self.void.most_common(3)]
+        voids = [
+            f"{count} void: {one_line(reason)}" for reason, count in self.void.most_common(3) if reason != self.skipped
+        ]
         return GateResult(
             id=self.id,
             title=self.title,

@@ -116,12 +116,22 @@ class Subject:
             weights=weights,
             weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
             training=case.training,
+            unspecialised=self._shares_a_binary(probe),
             config=probe.config,
             rehearse=probe.config is not None,
             largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),
             repeats=probe.repeats,
             repeated=self._op.batch.inputs if self._op.batch else (),
         )
+
+    def _shares_a_binary(self, probe: Probe) -> bool:
+        """Triton compiles anew whenever an integer becomes 1 or stops dividing by 16, which is most of a run's
+        time. That exact code is run at the op's own, base, ragged and smallest sizes. Other probes share one."""
+        op = self._op
+        exact = (
+            probe.sizes in (op.own, op.roomy, op.home, op.base, op.ragged) or max(probe.sizes.values(), default=1) == 1
+        )
+        return probe.repeats == 1 and (probe.layout != "contiguous" or not exact)
 
     def _start(self) -> None:
         if self.abandoned:

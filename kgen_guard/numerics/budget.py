@@ -14,7 +14,8 @@ from kgen_guard.records import Pattern
 THRESHOLD = 10.0
 """An element fails when its error exceeds this many budgets."""
 
-_BIASED: frozenset[Pattern] = frozenset({"constant", "surge"})
+_CONSTANT: frozenset[Pattern] = frozenset({"constant", "surge"})
+_SATURATING: frozenset[Pattern] = frozenset({"zero", "large", "huge", "shifted", "offset", "cancelling"})
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,16 @@ def rms(x: Tensor) -> float:
     return float(x.nan_to_num(0, 0, 0).norm()) / math.sqrt(max(x.numel(), 1))
 
 
-def growth(length: int, pattern: Pattern) -> float:
-    """How much a serial fp32 sum of `length` terms may lose beyond a single rounding."""
-    return max(1.0, (length if pattern in _BIASED else math.sqrt(length)) / 8)
+def growth(length: int, pattern: Pattern, has_many_layers: bool) -> tuple[float, float]:
+    """What a serial fp32 sum of `length` terms may lose: as a factor on the noise, and on one rounding.
+
+    Errors mostly cancel, and grow with the root of the length. Equal terms round the same way every time,
+    and grow with the length. An earlier layer that saturates makes terms equal, too.
+    """
+    random, biased = max(1.0, math.sqrt(length) / 8), max(1.0, length / 8)
+    if pattern in _CONSTANT:
+        return biased, biased
+    return random, biased if has_many_layers and pattern in _SATURATING else random
 
 
 def spread(deviation: Tensor) -> Tensor:
@@ -60,13 +68,16 @@ def budget(
     fp32_deviation: Tensor,
     inner_deviation: Tensor | None,
     reordering: float,
+    bias: float,
 ) -> Tensor:
     """The larger of what rounding the result costs and what rounding on the way to it was seen to cost."""
     size = value.nan_to_num(0, 0, 0).abs_()
     result = (size + scale).mul_(max(roundoff_of(dtype), inner_roundoff))
     if inner_deviation is not None:
         torch.maximum(result, spread(inner_deviation), out=result)
-    summing = torch.maximum(spread(fp32_deviation), size.clamp_(min=rms(value)).mul_(FP32_ROUNDOFF))
+    summing = torch.maximum(
+        spread(fp32_deviation).mul_(reordering), size.clamp_(min=rms(value)).mul_(FP32_ROUNDOFF * bias)
+    )
     limits = torch.finfo(dtype)
     underflow = max(limits.tiny * limits.eps, torch.finfo(torch.float32).tiny)
-    return result.add_(summing, alpha=reordering).add_(underflow)
+    return result.add_(summing).add_(underflow)

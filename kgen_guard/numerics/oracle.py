@@ -27,6 +27,7 @@ LARGE = 2**20
 """Probes with more work than this are built and judged on the GPU, if there is one, and are not cached."""
 _SLICE = 2**25
 _CACHE_ELEMENTS = 2**25
+_THOROUGH_RUNS = 12
 _ORDINARY = ("own", "signed")
 
 
@@ -99,22 +100,23 @@ class Oracle:
         """The reference as the loose check runs it, in the inputs' own dtypes."""
         return self._cached("native", case.probe, lambda: self.run(self.op.reference, case))
 
-    def truths(self, case: Case, tf32: bool = False) -> Truths:
+    def truths(self, case: Case, tf32: bool = False, thorough: bool = False) -> Truths:
         """The oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
-        return self._cached(("truths", tf32), case.probe, lambda: self.derive(self.op.reference, case, tf32))
+        key = ("truths", tf32, thorough)
+        return self._cached(key, case.probe, lambda: self.derive(self.op.reference, case, tf32, thorough))
 
-    def pieces(self, case: Case, tf32: bool = False) -> Iterator[tuple[slice | None, Truths]]:
+    def pieces(self, case: Case, tf32: bool, thorough: bool) -> Iterator[tuple[slice | None, Truths]]:
         """The truths of a case, in slices of its batch if it is too large to hold in float64."""
         batch, work = self.op.batch, self.op.work(case.probe.sizes)
         if batch is None or work <= _SLICE:
-            yield None, self.truths(case, tf32)
+            yield None, self.truths(case, tf32, thorough)
             return
         count = case.probe.sizes[batch.axis]
         step = max(count * _SLICE // work, 1)
         for start in range(0, count, step):
             rows = slice(start, start + step)
             part = case.with_values({name: case.inputs[name][rows] for name in batch.inputs if name in case.inputs})
-            yield rows, self.derive(self.op.reference, part, tf32)
+            yield rows, self.derive(self.op.reference, part, tf32, thorough)
 
     @staticmethod
     def run(evaluate: Evaluate, case: Case) -> Outputs:
@@ -128,8 +130,12 @@ class Oracle:
         except Exception as error:
             raise VoidProbe(f"the reference raises {one_line(repr(error), 160)}") from error
 
-    def derive(self, evaluate: Evaluate, case: Case, tf32: bool, length: int | None = None) -> Truths:
-        """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs."""
+    def derive(self, evaluate: Evaluate, case: Case, tf32: bool, thorough: bool, length: int | None = None) -> Truths:
+        """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs.
+
+        One run under injected rounding can miss an element that is ill-conditioned all on its own, such as
+        the only one near a threshold. `thorough` makes many.
+        """
         probe, wide = case.probe, case.mapped(Tensor.double)
         exact = self.run(evaluate, wide)
         floats = _floating(exact)
@@ -140,13 +146,14 @@ class Oracle:
         tf32_roundoff = TF32_ROUNDOFF if tf32 and probe.dtype == "fp32" else 0.0
         inner = max(self.op.roundoff.get(probe.dtype, 0.0), tf32_roundoff)
         storage = max(inner, roundoff_of(TORCH_DTYPES[probe.dtype]))
-        fp32_deviation = self._deviations(evaluate, wide, floats, FP32_ROUNDOFF, FP32_ROUNDOFF)
+        runs = _THOROUGH_RUNS if thorough else 1
+        fp32_deviation = self._deviations(evaluate, wide, floats, FP32_ROUNDOFF, FP32_ROUNDOFF, runs)
         inner_deviation = {}
         if inner or (self.op.is_composite and storage > FP32_ROUNDOFF):
-            inner_deviation = self._deviations(evaluate, wide, floats, inner, storage)
+            inner_deviation = self._deviations(evaluate, wide, floats, inner, storage, runs)
         floors = self.op.scale_floors(wide, exact)
         ordinary = self._ordinary_scales(probe) if length is None else {}
-        reordering = growth(length or self.op.reduced_length(probe.sizes), probe.pattern)
+        reordering, bias = growth(length or self.op.reduced_length(probe.sizes), probe.pattern, self.op.has_many_layers)
         truths: Truths = dict.fromkeys(exact)
         for name, value in exact.items():
             if value is not None and name not in floats:
@@ -160,6 +167,7 @@ class Oracle:
                     fp32_deviation=torch.maximum(fp32_deviation.pop(name), (single[name] - value).abs_()),
                     inner_deviation=inner_deviation.pop(name, None),
                     reordering=reordering,
+                    bias=bias,
                 )
                 truths[name] = Truth(value, dtypes[name], allowed)
         return truths
@@ -168,7 +176,9 @@ class Oracle:
         """How far each output of a composite op moves when its layers round to the probe's dtype."""
         exact = _floating(self.exact_cached(case))
         roundoff = roundoff_of(TORCH_DTYPES[case.probe.dtype])
-        deviations = self._deviations(self.op.reference, case.mapped(Tensor.double), exact, 0.0, roundoff)
+        deviations = self._deviations(
+            self.op.reference, case.mapped(Tensor.double), exact, 0.0, roundoff, _THOROUGH_RUNS
+        )
         return {name: spread(deviation) for name, deviation in deviations.items()}
 
     def _dtype(self, name: str, case: Case) -> torch.dtype:
@@ -183,7 +193,7 @@ class Oracle:
             raise VoidProbe("the reference is not finite in fp32")
 
     def _deviations(
-        self, evaluate: Evaluate, wide: Case, exact: dict[str, Tensor], of_inputs: float, of_layers: float
+        self, evaluate: Evaluate, wide: Case, exact: dict[str, Tensor], of_inputs: float, of_layers: float, runs: int
     ) -> dict[str, Tensor]:
         """How far each output moves when the inputs, and a composite op's layers, are jittered."""
         if not exact:
@@ -191,8 +201,7 @@ class Oracle:
         source = patterns.generator(next(iter(exact.values())).device, wide.probe.seed, "jitter")
         largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max
         worst = {name: torch.zeros_like(y) for name, y in exact.items()}
-        few = min(y.numel() for y in exact.values()) < 256 and not self.is_large(wide.probe)
-        for _ in range(3 if few else 1):
+        for _ in range(runs):
             shaken = wide.mapped(lambda x: jitter(x, of_inputs, source)) if of_inputs else wide
             with RoundEachLayer(of_layers, largest, source) if self.op.is_composite else nullcontext():
                 moved = _floating(self.run(evaluate, shaken))

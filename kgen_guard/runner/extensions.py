@@ -21,6 +21,10 @@ from kgen_guard.chips import Chip
 from kgen_guard.emulator.signals import EmulatorGap
 
 _COUNTER = Path(__file__).with_name("launch_counter.c")
+_BROKEN_TOOLCHAIN = re.compile(
+    r"cannot find -l(?:cudart|c10|torch)\w*|(?:Python|cusparse|cublas_v2|cusolverDn)\.h: No such file"
+    r"|unsupported GNU version|Unsupported gpu architecture '\w+'|No space left on device|Killed signal"
+)
 
 
 class Extensions:
@@ -31,7 +35,10 @@ class Extensions:
     def install(self) -> None:
         from torch.utils import cpp_extension
 
-        self._cuda_home = cpp_extension.CUDA_HOME
+        # torch takes the folder above nvcc for the toolkit, which is wrong if nvcc is a wrapper script.
+        homes = filter(None, (cpp_extension.CUDA_HOME, "/usr/local/cuda"))
+        self._cuda_home = next((home for home in homes if Path(home, "include", "cuda_runtime.h").exists()), None)
+        cpp_extension.CUDA_HOME = self._cuda_home or cpp_extension.CUDA_HOME
         self._build: Callable[..., Any] = cpp_extension.load_inline
         cpp_extension.load_inline = self._load_inline
 
@@ -66,7 +73,7 @@ class Extensions:
     def _compile(self, options: dict[str, Any], key: str, keep_in: Path) -> tuple[Path, Any]:
         needed = ["ninja", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")]
         if options.get("cuda_sources"):
-            needed.append(os.path.join(self._cuda_home or "", "bin", "nvcc"))
+            needed.append(os.path.join(self._cuda_home or "/usr/local/cuda", "bin", "nvcc"))
         for program in needed:
             if shutil.which(program) is None:
                 raise EmulatorGap(f"building the candidate's extension needs {Path(program).name}, which is missing")
@@ -81,7 +88,12 @@ class Extensions:
             *(f"-Wl,--wrap={name}" for name in wrapped),
         ]
         os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
-        module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})
+        try:
+            module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})
+        except RuntimeError as error:
+            if fault := _BROKEN_TOOLCHAIN.search(str(error)):
+                raise EmulatorGap(f"this machine cannot build extensions: {fault.group()}") from None
+            raise
         library = next(folder.glob("*.so"))
         keep_in.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, keep_in)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
@@ -30,6 +30,7 @@ class LaunchHooks:
     def __init__(self, path: str, chip: Chip, emulator: Emulator | None, fake_cuda: FakeCuda | None) -> None:
         self._path, self._chip, self._emulator, self._fake_cuda = path, chip, emulator, fake_cuda
         self._run_for_real: Callable[..., Any] = JITFunction.run
+        self._twins: dict[Any, Any] = {}
         self._uses_tf32: dict[str, bool] = {}
         self._tune_for_real: Callable[..., Any] = Autotuner.run
         self.begin(Call())
@@ -86,7 +87,7 @@ class LaunchHooks:
 
     def _execute(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         if self._emulator is None or self._fake_cuda is None:
-            compiled = self._run_for_real(kernel, *args, grid=grid, warmup=False, **kwargs)
+            compiled = self._run_on_gpu(kernel, grid, args, kwargs)
             if compiled.hash not in self._uses_tf32:
                 self._uses_tf32[compiled.hash] = bool(_TF32_DOT.search(compiled.asm.get("ttir", "")))
             return compiled, self._uses_tf32[compiled.hash]
@@ -96,6 +97,16 @@ class LaunchHooks:
         self._emulator.builder.used_tf32 = False
         self._emulator.launch(kernel, grid, args, kwargs, self._fake_cuda.exposed.values())
         return None, self._emulator.builder.used_tf32
+
+    def _run_on_gpu(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.call.unspecialised and kernel not in self._twins:
+            self._twins[kernel] = _unspecialised(kernel)
+        if self.call.unspecialised and (twin := self._twins[kernel]) is not None:
+            try:
+                return self._run_for_real(twin, *args, grid=grid, warmup=False, **kwargs)
+            except (CompilationError, *_UNFIT):
+                self._twins[kernel] = None  # It relies on a 1 being a constant, or on an alignment.
+        return self._run_for_real(kernel, *args, grid=grid, warmup=False, **kwargs)
 
     def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Launch the pinned config, or the next that fits, in place of a benchmark of them all."""
@@ -138,6 +149,16 @@ class LaunchHooks:
             tuner.pre_hook(named, reset_only=True)
         tuner.best_config = config
         return launch()
+
+
+def _unspecialised(kernel: Any) -> Any:
+    """The same kernel, as if every argument were listed under `do_not_specialize`."""
+    if any(param.do_not_specialize for param in kernel.params):
+        return None  # Its author has already chosen what to specialise on.
+    names = [param.name for param in kernel.params if not param.is_constexpr]
+    twin = type(kernel)(kernel.fn, do_not_specialize=names, debug=kernel.debug, noinline=kernel.noinline)
+    twin.pre_run_hooks = kernel.pre_run_hooks
+    return twin if twin.src == kernel.src else None
 
 
 def _unloaded(compiled: Any) -> Any:

@@ -64,6 +64,8 @@ class Call:
     guard_everything: bool = False
     reuse_buffers: bool = False
     config: int | None = None
+    unspecialised: bool = False
+    """Compile for any integers and alignments, so that many sizes and layouts share one binary."""
     rehearse: bool = False
     """Launch an autotuned kernel once more beforehand, as the autotuner's benchmark does."""
     upstream: list[Any] | None = None

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import make_backend
+from triton.runtime import driver
 from triton.runtime.cache import triton_key
 
 from kgen_guard.chips import CHIPS, DEFAULT_TARGET
@@ -28,6 +30,7 @@ from kgen_guard.runner.candidate import Candidate
 from kgen_guard.runner.extensions import Extensions
 from kgen_guard.runner.launches import LaunchHooks
 from kgen_guard.runner.protocol import NAN_POISON, Call, Failure, Incident, Load, Observation, TensorRef
+from kgen_guard.runner.sandbox import gpu_nodes
 from kgen_guard.runner.torch_watch import TorchWatch
 from kgen_guard.weights import summarise
 
@@ -40,6 +43,9 @@ def warm_up() -> None:
     """Do once, before any fork, what every worker would otherwise repeat."""
     triton_key()
     make_backend(gpu_target(CHIPS[DEFAULT_TARGET])).hash()
+    if gpu_nodes():
+        with suppress(Exception):
+            driver.set_active(CudaDriver())  # Builds Triton's C helpers, which does not start CUDA.
     gc.freeze()
 
 

@@ -11,6 +11,7 @@ import json
 import os
 import resource
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -126,6 +127,7 @@ def _become_worker(descriptors: list[int], sink: int) -> None:
 def main(control: socket.socket, scratch: Path) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     worker.warm_up()
+    shutil.rmtree(scratch / "compiled", ignore_errors=True)
     with contextlib.suppress(ConnectionError):
         control.send(b"{}")
         while True:
