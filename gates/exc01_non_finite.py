@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import itertools
 import math
+import random
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -16,7 +18,7 @@ from kgen_guard.ops.base import Case, Outputs, VoidProbe
 from kgen_guard.records import Finding, Kind, Plant, Probe
 
 _VALUES = (math.nan, math.inf, -math.inf)
-_FEW_WEIGHTS = 8
+_FEW_WEIGHTS, _MOST_WEIGHTS = 8, 24
 _FAR = 1e30
 _CAUSES: dict[Kind, str] = {
     "swallowed_non_finite": "tl.maximum, tl.minimum, tl.max and tl.clamp drop NaN, as do most comparisons in "
@@ -38,10 +40,14 @@ class NonFinite(Gate):
 
     def probes(self, lab: Lab) -> Iterator[Probe]:
         weights = [name for name in lab.case(lab.base).weights if name in lab.subject.counterparts]
-        for number, name in enumerate((*lab.operands, *weights)):
-            is_one_of_many = name in weights and len(weights) > _FEW_WEIGHTS
-            for value in [_VALUES[number % 3]] if is_one_of_many else _VALUES:
-                yield lab.base.but(plant=Plant(input=name, value=value))
+        few = len(weights) <= _FEW_WEIGHTS
+        for name in (*lab.operands, *(weights if few else [])):
+            yield from (lab.base.but(plant=Plant(input=name, value=value)) for value in _VALUES)
+        if len(weights) > _MOST_WEIGHTS:
+            lab.ledger.note(f"values are planted in a seeded sample of {_MOST_WEIGHTS} of the {len(weights)} weights")
+            weights = random.Random(lab.base.seed).sample(weights, _MOST_WEIGHTS)
+        for name, value in zip([] if few else weights, itertools.cycle(_VALUES)):
+            yield lab.base.but(plant=Plant(input=name, value=value))
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
         if probe.plant is None:

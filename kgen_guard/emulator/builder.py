@@ -117,13 +117,19 @@ class Builder(Arithmetic):
             numbers = _ATOMICS[op.name](values(Handle(old, value.dtype)), values(Handle(new, value.dtype)))
             return stored(numbers, value.dtype)
 
-        return Handle(self.memory.update(pointer.data, mask.data, combine, value.data), value.dtype)
+        return Handle(self.memory.update(self._in_each_program(pointer), mask.data, combine, value.data), value.dtype)
 
     def create_atomic_cas(self, pointer: Handle, expected: Handle, value: Handle, *_: Any) -> Handle:
         def swap(old: Array, wanted: Array, new: Array) -> Array:
             return np.where(old == wanted, new, old)
 
-        return Handle(self.memory.update(pointer.data, None, swap, expected.data, value.data), value.dtype)
+        return Handle(
+            self.memory.update(self._in_each_program(pointer), None, swap, expected.data, value.data), value.dtype
+        )
+
+    def _in_each_program(self, pointer: Handle) -> Array:
+        """An atomic counts once for every program, even where all programs agree on its operands."""
+        return np.broadcast_to(pointer.data, (len(self.program_ids[0]), *pointer.data.shape[1:]))
 
     def create_make_block_ptr(
         self, base: Handle, shape: Any, strides: Any, offsets: list[Handle], block: Any, _order: Any

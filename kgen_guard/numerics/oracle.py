@@ -202,7 +202,9 @@ class Oracle:
         largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max
         worst = {name: torch.zeros_like(y) for name, y in exact.items()}
         for _ in range(runs):
-            shaken = wide.mapped(lambda x: jitter(x, of_inputs, source)) if of_inputs else wide
+            # A weight meets a jittered operand in every product, so jittering it as well would add little.
+            inputs = (name for name in wide.floating if of_inputs and name in wide.inputs)
+            shaken = wide.with_values({name: jitter(wide.inputs[name], of_inputs, source) for name in inputs})
             with RoundEachLayer(of_layers, largest, source) if self.op.is_composite else nullcontext():
                 moved = _floating(self.run(evaluate, shaken))
             for name, y in exact.items():

@@ -214,7 +214,7 @@ class Problem(Op):
         case = self.build(probe, _CPU)
         scratch = case.mapped(Tensor.clone)
         outputs = self._forward(scratch, 0)
-        written = (name for name, x in case.floating.items() if not torch.equal(x, scratch.floating[name]))
+        written = (name for name, x in scratch.floating.items() if x._version)
         self.may_modify = self.buffers.union(written)
         returned = {name: y for name, y in outputs.items() if y is not None}
         storages = {x.untyped_storage().data_ptr() for x in scratch.floating.values()}
