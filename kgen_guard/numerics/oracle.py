@@ -151,6 +151,8 @@ class Oracle:
         inner_deviation = {}
         if inner or (self.op.is_composite and storage > FP32_ROUNDOFF):
             inner_deviation = self._deviations(evaluate, wide, floats, inner, storage, runs)
+        if inner >= TF32_ROUNDOFF:
+            inner *= self.op.amplification(wide)
         floors = self.op.scale_floors(wide, exact)
         ordinary = self._ordinary_scales(probe) if length is None else {}
         reordering, bias = growth(length or self.op.reduced_length(probe.sizes), probe.pattern, self.op.has_many_layers)

@@ -167,6 +167,10 @@ class Op(ABC):
         """For outputs that are differences of larger terms, the size of those terms."""
         return {}
 
+    def amplification(self, case: Case) -> float:
+        """By how much the op's tensor-core form magnifies rounding on these inputs, beyond the op itself."""
+        return 1.0
+
     def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
         """For an op that returns indices, the function from indices to the values that they pick."""
         return None

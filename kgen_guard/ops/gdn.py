@@ -43,6 +43,15 @@ def _cancelled_terms(case: Case, outputs: Outputs) -> dict[str, float]:
     return {"dg": float(terms.nan_to_num(0, 0, 0).square().mean().sqrt())}
 
 
+def _key_coherence(case: Case) -> float:
+    """A chunked kernel inverts I + tril(beta k k^T). Keys that point the same way make that ill-conditioned.
+
+    The measure is the largest eigenvalue of beta k k^T over the first chunk. It is below 4 for random keys.
+    """
+    keys = (case.inputs["k"] * case.inputs["beta"].sqrt()[..., None])[:, :64].transpose(1, 2)
+    return max(1.0, float(torch.linalg.matrix_norm(keys.nan_to_num(0, 0, 0), ord=2).max()) ** 2 - 3)
+
+
 gdn_backward = SchemaOp(
     name="gdn_backward",
     summary="The backward pass of Gated DeltaNet.",
@@ -88,6 +97,7 @@ gdn_backward = SchemaOp(
     # In fp32, a chunk's summed log-decay can reach the hundreds before it is differenced and exponentiated.
     roundoff={"fp32": 2.0**-18, "fp16": 2.0**-11, "bf16": 2.0**-8},
     floors=_cancelled_terms,
+    amplifies=_key_coherence,
     batch=Batch("B", ("q", "k", "v", "g", "beta", "do", "initial_state", "dht")),
     adjoint=Adjoint(
         _weighted_outputs,

@@ -11,7 +11,7 @@ from torch import Tensor
 from kgen_guard.ops.base import TORCH_DTYPES
 from kgen_guard.records import Pattern, Probe
 
-FREE_ONLY: frozenset[Pattern] = frozenset({"huge", "masked", "cancelling", "surge", "tiny", "subnormal"})
+FREE_ONLY: frozenset[Pattern] = frozenset({"huge", "masked", "cancelling", "constant", "surge", "tiny", "subnormal"})
 """Patterns that mean nothing for an input with a constrained domain."""
 
 

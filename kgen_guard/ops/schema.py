@@ -62,6 +62,7 @@ class SchemaOp(Op):
     extra_patterns: tuple[Pattern, ...] = ()
     roundoff: Mapping[DType, float] = field(default_factory=dict)
     floors: Callable[[Case, Outputs], dict[str, float]] | None = None
+    amplifies: Callable[[Case], float] | None = None
     batch: Batch | None = None
     adjoint: Adjoint | None = None
     vast: tuple[Probe, ...] = ()
@@ -143,6 +144,9 @@ class SchemaOp(Op):
 
     def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:
         return self.floors(case, outputs) if self.floors else {}
+
+    def amplification(self, case: Case) -> float:
+        return self.amplifies(case) if self.amplifies else 1.0
 
     def output_dtype(self, name: str, probe: Probe) -> torch.dtype:
         return TORCH_DTYPES[self.outputs[name].dtype or probe.dtype]
