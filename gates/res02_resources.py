@@ -32,6 +32,8 @@ class Resources(Gate):
         if not observation.resources:
             raise VoidProbe("the candidate launches no kernel")
         findings = []
+        for kernel in {usage.kernel for usage in observation.resources if usage.tf32}:
+            lab.compiled_to_tf32(kernel, probe)
         for _, group in groupby(observation.resources, key=lambda usage: usage.launch):
             configs = list(group)
             misfits = [(usage, why) for usage in configs if (why := _misfit(usage, chip))]

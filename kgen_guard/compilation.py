@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -14,6 +17,17 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from kgen_guard.chips import Chip
+
+_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+xf32>")
+
+
+def multiplies_as_tf32(compiled: Any) -> bool:
+    return bool(_TF32_DOT.search(compiled.asm.get("ttir", "")))
+
+
+def compile_pool() -> ThreadPoolExecutor:
+    """Most of a compilation runs outside the interpreter's lock."""
+    return ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0))))
 
 
 def gpu_target(chip: Chip) -> Any:
@@ -55,6 +69,14 @@ class Specialisation:
     def key(self) -> str:
         """Equal for launches that share compiled code."""
         return repr((id(self.kernel), self.types, self.options))
+
+    def without_tensors(self) -> Specialisation:
+        """Compiling needs only the types, and a waiting job should not keep gigabytes alive."""
+
+        def light(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: None if hasattr(value, "data_ptr") else value for name, value in values.items()}
+
+        return replace(self, arguments=light(self.arguments), keywords=light(self.keywords))
 
     def _source(self) -> tuple[Any, Any]:
         options, signature, constants, attributes = self.kernel._pack_args(

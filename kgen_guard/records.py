@@ -71,7 +71,7 @@ class Probe(Record):
     moved_weights: bool = False
     plant: Plant | None = None
     config: int | None = None
-    """The position of the autotune config to pin. None pins the first that fits."""
+    """The position of the autotune config to pin. None pins the one with the smallest tile."""
     repeats: int = 1
     """How often the inputs are repeated along the op's batch axis, to reach very large sizes."""
 

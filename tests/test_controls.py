@@ -52,7 +52,7 @@ return y
         "matmul",
         edited(
             MATMUL,
-            (PRODUCT, "total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)"),
+            (PRODUCT, "total += tl.sum(a.to(tl.float32)[:, None, :] * b.T.to(tl.float32)[None, :, :], 2)"),
             ("(64, 16) if a.dtype == torch.float32 else (128, 64)", "16, 16"),
         ),
     ),

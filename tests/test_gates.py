@@ -1,6 +1,7 @@
 """For each gate, a Triton kernel that the loose check accepts and that gate rejects."""
 
 import pytest
+import triton
 from kernels import MATMUL, SOFTMAX, SOFTMAX_WITH_BACKWARD, all_but, edited, failed, kinds, softmax_then
 
 from kgen_guard import verify
@@ -127,14 +128,14 @@ def test_resources_are_those_of_the_target_chip(device):
     assert "shared memory, but sm_86 has 101,376" in report.findings[0].message
 
 
-def autotuned(*tiles, grid="meta['TILE']"):
+def autotuned(*tiles):
     configs = ", ".join(f"triton.Config({{'TILE': {tile}, 'DEPTH': {depth}}})" for tile, depth in tiles)
     return edited(
         MATMUL,
         ("@triton.jit", f"@triton.autotune([{configs}], key=['M'])\n@triton.jit"),
         (
             "(triton.cdiv(M, tile) * triton.cdiv(N, tile),)",
-            f"lambda meta: (triton.cdiv(M, {grid}) * triton.cdiv(N, {grid}),)",
+            "lambda meta: (triton.cdiv(M, meta['TILE']) * triton.cdiv(N, meta['TILE']),)",
         ),
         (", TILE=tile, DEPTH=depth", ""),
     )
@@ -147,7 +148,8 @@ def test_a_config_that_does_not_fit_is_named_but_passes():
 
 
 def test_every_autotune_config_is_run(device):
-    report = verify(autotuned((64, 16), (32, 16), grid="64"), "matmul", device=device, waive=all_but("CMP-01"))
+    source = edited(autotuned((32, 16), (64, 16)), ("columns, total,", "columns, total * (1 + (TILE == 64) * 1e-3),"))
+    report = verify(source, "matmul", device=device, waive=all_but("CMP-01"))
     assert report.loose.passed
     assert [finding.probe.config for finding in report.findings] == [1]
 
@@ -162,6 +164,14 @@ def test_accumulating_under_the_autotuner_needs_a_reset(device):
     assert "2 times the true one" in report.findings[0].cause
     reset = edited(source, ("key=['M']", "key=['M'], reset_to_zero=['c_ptr']"))
     assert verify(reset, "matmul", device=device, waive=all_but("CMP-01")).passed
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="seen on a GPU with Triton 3.6")
+def test_a_sum_of_products_that_the_compiler_turns_into_tf32(device):
+    products = "total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)"
+    source = edited(MATMUL, (PRODUCT, products), ("(64, 16) if a.dtype == torch.float32 else (128, 64)", "16, 16"))
+    report = verify(source, "matmul", device=device, waive=all_but("PRC-01", "RES-02"))
+    assert [found.kind for found in report.findings][:1] == ["tf32"]
 
 
 def test_allowing_tf32_accepts_tf32_and_nothing_worse(device):

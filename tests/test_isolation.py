@@ -116,6 +116,18 @@ def test_concurrent_callers_get_their_own_verdicts():
     assert verdicts == ["pass", "fail"] * 2
 
 
+def test_workers_that_stand_by_serve_one_candidate_each(device, monkeypatch):
+    monkeypatch.setattr(pool, "_stand_by_on", [])
+    pool.warm(stand_by_on="cuda:0" if device == "cuda" else "cpu")
+    once = SOFTMAX + "\nassert not hasattr(torch, 'was_here')\ntorch.was_here = True\n"
+    sources = [once, once, "import os\nos._exit(0)\n", once, once]
+    try:
+        verdicts = [verify(source, "softmax", checks="loose", device=device).verdict for source in sources]
+    finally:
+        pool.close_idle()
+    assert verdicts == ["pass", "pass", "fail", "pass", "pass"]
+
+
 def test_a_fault_of_the_verifier_is_inconclusive(monkeypatch):
     from kgen_guard.gates import by_id
 

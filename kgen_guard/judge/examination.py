@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kgen_guard.errors import VerifierError
+from kgen_guard.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.gates import CHEAPEST_FIRST, GATES, INTEGRITY_CHECK, by_id
 from kgen_guard.gates.base import Gate
 from kgen_guard.judge.evidence import NotRun, ProbeFailed
@@ -78,14 +78,16 @@ class Examination:
         except VoidProbe as void:
             self._give_up(f"the problem cannot be judged on its own inputs: {void}")
         except torch.OutOfMemoryError:
-            self._give_up("the GPU ran out of memory in the verifier")
+            self._give_up(f"{OUT_OF_MEMORY} in the verifier")
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             self._give_up(f"the verifier failed with {error!r} at {Path(place.filename).name}:{place.lineno}")
+        self.lab.release_gpu_memory()
 
     def _run_all(self) -> None:
         self._progress("loose", 0, 1)
         self.loose, failed = loose_check(self.lab)
+        self.lab.release_gpu_memory()
         if self._settings.checks == "loose":
             self._skip_the_rest("only the loose check was asked for")
             return
@@ -120,6 +122,7 @@ class Examination:
         for done, probe in enumerate(probes):
             self._progress(gate.id, done, len(probes))
             findings = self._judge(gate, ledger, probe)
+            self.lab.release_gpu_memory()
             for found in findings:
                 ledger.add(self._with_hint(gate, found))
             failures += bool(findings)

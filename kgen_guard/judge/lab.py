@@ -37,6 +37,7 @@ class Lab:
         """The probe that the others vary. If the candidate gets any simple probe right, it is that one."""
         self.base_passes = False
         self.autotune_configs = 1
+        self.saw_tf32 = False
         self.notes = list(op.warnings)
         self._checked: dict[str, Comparison | ProbeFailed] = {}
 
@@ -81,6 +82,7 @@ class Lab:
         observation, shapes = self.subject.call(probe, case, expected or from_oracle, **options)
         trial = Trial(probe, case, self.subject.outputs(probe, observation, shapes), observation)
         self.autotune_configs = max([self.autotune_configs, *(launch.configs for launch in observation.launches)])
+        self.saw_tf32 |= bool(observation.tf32) and probe.dtype == "fp32"
         if options.get("action", "run") == "run":
             paired = self.subject.counterparts
             exempt = frozenset(paired[name].name if name in paired else name for name in self.op.may_modify)
@@ -101,6 +103,13 @@ class Lab:
         if result.finding and result.finding.kind == "unwritten_output":
             self.ledgers["RES-01"].add(result.finding)
         return result
+
+    def compiled_to_tf32(self, kernel: str, probe: Probe) -> None:
+        """Some Triton releases turn a sum of broadcast products into a TF32 `tl.dot`, which emulation misses."""
+        if self.settings.emulated and probe.dtype == "fp32" and not self.saw_tf32 and "tf32" not in self.settings.allow:
+            message = f"the compiler turns a sum of products in {kernel} into a TF32 matrix product"
+            cause = 'Write that product as tl.dot with input_precision="ieee".'
+            self.ledgers["PRC-01"].add(finding("tf32", message, None, cause=cause))
 
     def check(self, probe: Probe) -> list[Finding]:
         """Observe and compare, once for all the gates that ask."""
@@ -158,6 +167,13 @@ class Lab:
         if not runnable and isinstance(first, ProbeFailed):
             raise first
         self.base = runnable[0] if runnable else self.base
+
+    def release_gpu_memory(self) -> None:
+        """What torch has cached after a large probe is needed by the worker, and by other verifiers."""
+        if not self.settings.emulated and torch.cuda.is_initialized():
+            spare = torch.cuda.memory_reserved(self.settings.device) - torch.cuda.memory_allocated(self.settings.device)
+            if spare > 2**30:
+                torch.cuda.empty_cache()
 
     def has_room_for(self, probe: Probe) -> bool:
         """Whether a vast probe can run: its inputs, outputs and some workspace must fit on a GPU."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from kgen_guard.errors import VerifierError
+from kgen_guard.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Case, Op, Outputs, VoidProbe
 from kgen_guard.records import Kind, Probe
@@ -131,7 +131,7 @@ class Subject:
         exact = (
             probe.sizes in (op.own, op.roomy, op.home, op.base, op.ragged) or max(probe.sizes.values(), default=1) == 1
         )
-        return probe.repeats == 1 and (probe.layout != "contiguous" or not exact)
+        return probe.repeats == 1 and (probe.layout != "contiguous" or probe.dtype not in op.dtypes or not exact)
 
     def _start(self) -> None:
         if self.abandoned:
@@ -171,7 +171,7 @@ class Subject:
         if failure.kind == "out_of_memory":
             if probe is not None and probe.repeats > 1:
                 return VoidProbe("the GPU has no room for this size")
-            return NotRun(f"the GPU ran out of memory: {message}")
+            return NotRun(OUT_OF_MEMORY)
         return ProbeFailed(finding(failure.kind, message, probe, line=failure.line, cause=_CAUSES.get(failure.kind)))
 
     def _lose(self, kind: Kind, message: str, probe: Probe | None, line: int | None = None) -> ProbeFailed:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,22 +15,24 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from kgen_guard.chips import Chip
-from kgen_guard.compilation import Specialisation
+from kgen_guard.chips import CHIPS
+from kgen_guard.compilation import Specialisation, compile_pool, multiplies_as_tf32
 from kgen_guard.emulator.fake_cuda import FakeCuda, on_host
 from kgen_guard.emulator.launch import Emulator, tensor_arguments
-from kgen_guard.runner.protocol import Call, Launch
+from kgen_guard.runner.protocol import Call, Launch, Load
 
 _UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+xf32>")
 
 
 class LaunchHooks:
     """Installed once in a worker. `begin` resets it for each call."""
 
-    def __init__(self, path: str, chip: Chip, emulator: Emulator | None, fake_cuda: FakeCuda | None) -> None:
-        self._path, self._chip, self._emulator, self._fake_cuda = path, chip, emulator, fake_cuda
+    def __init__(self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None) -> None:
+        self._path, self._chip, self._runs_on = load.path, CHIPS[load.target], CHIPS[load.built_for]
+        self._emulator, self._fake_cuda = emulator, fake_cuda
         self._run_for_real: Callable[..., Any] = JITFunction.run
+        self._pool = compile_pool()
+        self._compiling: dict[tuple[Any, int], Future[Any]] = {}
         self._twins: dict[Any, Any] = {}
         self._uses_tf32: dict[str, bool] = {}
         self._tune_for_real: Callable[..., Any] = Autotuner.run
@@ -89,7 +92,7 @@ class LaunchHooks:
         if self._emulator is None or self._fake_cuda is None:
             compiled = self._run_on_gpu(kernel, grid, args, kwargs)
             if compiled.hash not in self._uses_tf32:
-                self._uses_tf32[compiled.hash] = bool(_TF32_DOT.search(compiled.asm.get("ttir", "")))
+                self._uses_tf32[compiled.hash] = multiplies_as_tf32(compiled)
             return compiled, self._uses_tf32[compiled.hash]
         for name, tensor in tensor_arguments({**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}):
             if on_host(tensor) and tensor.numel():
@@ -112,7 +115,9 @@ class LaunchHooks:
         """Launch the pinned config, or the next that fits, in place of a benchmark of them all."""
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
-        first = (self.call.config or 0) % len(configs)
+        first = self.call.config % len(configs) if self.call.config is not None else _cheapest(configs)
+        if self._emulator is None and self.call.rehearse:
+            self._compile_ahead(tuner, configs, configs[first], args, kwargs)
         compiling = self.call.action == "compile"
         if compiling:
             self.to_compile.append([])
@@ -132,6 +137,23 @@ class LaunchHooks:
         finally:
             self._config, self._config_count = None, 1
 
+    def _compile_ahead(
+        self, tuner: Any, configs: list[Any], pinned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Every config will be run, so the others compile into Triton's disk cache in the background."""
+        if not isinstance(tuner.fn, JITFunction):
+            return
+        for config in (config for config in configs if (tuner, id(config)) not in self._compiling):
+            with suppress(Exception):
+                launch = Specialisation.bind(tuner.fn, self._runs_on, args, {**kwargs, **config.all_kwargs()})
+                job = launch.without_tensors().compile if config is not pinned else lambda: None
+                self._compiling[tuner, id(config)] = self._pool.submit(job)
+        if self.call.config is not None and (tuner, id(pinned)) in self._compiling:
+            wait([self._compiling[tuner, id(pinned)]])
+
+    def finish_compiling(self) -> None:
+        wait(self._compiling.values())
+
     def _launch_config(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if conflicts := kwargs.keys() & config.kwargs.keys():
             raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are auto-tuned symbols")
@@ -149,6 +171,16 @@ class LaunchHooks:
             tuner.pre_hook(named, reset_only=True)
         tuner.best_config = config
         return launch()
+
+
+def _cheapest(configs: list[Any]) -> int:
+    """The config with the fewest elements for each warp compiles fastest, and crosses the most tile edges."""
+
+    def elements(at: int) -> float:
+        sizes = (size for size in configs[at].kwargs.values() if type(size) is int and size >= 16)
+        return float(math.prod(sizes) / (configs[at].num_warps or 4))
+
+    return min(range(len(configs)), key=elements)
 
 
 def _unspecialised(kernel: Any) -> Any:

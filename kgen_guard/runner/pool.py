@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen_guard.errors import VerifierError
-from kgen_guard.runner import sandbox
+from kgen_guard.runner import limits, sandbox
 from kgen_guard.runner.processes import empty_folder, kill_descendants
 from kgen_guard.text import one_line
 
@@ -40,6 +41,7 @@ class Parent:
         self.scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
         self._nodes = sandbox.gpu_nodes()
         self._ready = False
+        self._standing_by: tuple[socket.socket, int] | None = None
         wrapper = sandbox.wrapper(self.scratch)
         self.sandboxed = bool(wrapper)
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -67,14 +69,32 @@ class Parent:
     def usable(self) -> bool:
         return self._process.poll() is None and self._nodes == sandbox.gpu_nodes()
 
-    def fork(self, channel: int, arena: int, memory_bytes: int) -> None:
+    def worker(self, memory_bytes: int) -> tuple[socket.socket, int]:
+        """The channel and the arena of a worker that has run nothing yet."""
+        standing_by, self._standing_by = self._standing_by, None
+        return standing_by or self._fork(memory_bytes)
+
+    def stand_by(self, device: str) -> None:
+        """Have the next worker open its CUDA context now, while the judge is busy with another."""
+        from kgen_guard.runner.protocol import send
+
+        self._standing_by = self._fork(limits.memory_bytes())
+        send(self._standing_by[0], pickle.dumps(device))
+
+    def _fork(self, memory_bytes: int) -> tuple[socket.socket, int]:
+        from kgen_guard.runner import arena
+
         if not self._ready and self._listen(_START_SECONDS) is None:
             self._log.seek(0)
             log = self._log.read()[-400:].decode(errors="replace")
-            self.close()
             raise VerifierError(f"the worker process did not start: {one_line(log, 400)}")
         self._ready = True
-        socket.send_fds(self._control, [json.dumps({"memory_bytes": memory_bytes}).encode()], [channel, arena])
+        descriptor = arena.create()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            order = json.dumps({"memory_bytes": memory_bytes}).encode()
+            socket.send_fds(self._control, [order], [theirs.fileno(), descriptor])
+        return ours, descriptor
 
     def allow_memory(self, memory_bytes: int) -> None:
         with contextlib.suppress(OSError):
@@ -97,6 +117,10 @@ class Parent:
             kill_descendants(self._process.pid)
             self._process.kill()
             self._process.wait()
+        if self._standing_by is not None:
+            channel, descriptor = self.worker(0)
+            channel.close()
+            os.close(descriptor)
         self._control.close()
         self._log.close()
         empty_folder(self.scratch)
@@ -112,13 +136,20 @@ class Parent:
 
 
 _idle: list[Parent] = []
+_stand_by_on: list[str] = []
 _lock = threading.Lock()
 
 
-def warm() -> None:
-    """Start a parent in the background, unless one is waiting."""
+def warm(stand_by_on: str | None = None) -> None:
+    """Start a parent in the background, unless one is waiting.
+
+    For a run of many candidates, `stand_by_on` names their GPU. Two parents then take turns, and the idle
+    one holds a worker with an open CUDA context.
+    """
     with _lock:
-        if not _idle:
+        if stand_by_on is not None:
+            _stand_by_on[:] = [stand_by_on]
+        while len(_idle) < (1 if stand_by_on is None else 2):
             _idle.append(Parent())
 
 
@@ -126,7 +157,7 @@ def warm() -> None:
 def borrow() -> Iterator[Parent]:
     """A parent for the caller alone. Concurrent callers get one each."""
     with _lock:
-        parent = _idle.pop() if _idle else None
+        parent = _idle.pop(0) if _idle else None
     if parent is not None and not parent.usable:
         parent.close()
         parent = None
@@ -137,6 +168,8 @@ def borrow() -> Iterator[Parent]:
         parent.close()
         raise
     empty_folder(parent.scratch)
+    if _stand_by_on and parent.usable:
+        parent.stand_by(_stand_by_on[0])
     with _lock:
         _idle.append(parent)
 

@@ -29,7 +29,7 @@ _Size = Annotated[int, Field(ge=0, lt=2**48)]
 
 @dataclass(frozen=True)
 class Load:
-    """The first request: import the candidate."""
+    """Import the candidate. Before this, a worker may only be sent the name of a GPU to stand by on."""
 
     path: str
     entry_names: tuple[str, ...]
@@ -130,6 +130,7 @@ class Resources(BaseModel):
     spill_bytes: int = 0
     shared_bytes: int = 0
     tmem_columns: int = 0
+    tf32: bool = False
 
 
 class Observation(BaseModel):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import triton
 
-from kgen_guard.compilation import Specialisation
+from kgen_guard.compilation import Specialisation, compile_pool, multiplies_as_tf32
 from kgen_guard.runner.protocol import Failure, Resources
 
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
@@ -26,26 +26,30 @@ def of_binary(path: Path) -> Iterator[Resources]:
 
 def of_launches(
     launches: Sequence[Sequence[tuple[str, Specialisation]]], explain: Callable[[BaseException], Failure]
-) -> Iterator[Resources]:
+) -> list[Resources]:
     """Compile every config of every distinct launch."""
+
+    def measure(number: int, config: str, launch: Specialisation) -> Resources:
+        identity = Resources(kernel=launch.kernel.fn.__name__, config=config, launch=number)
+        try:
+            compiled = launch.compile()
+        except Exception as error:
+            return identity.model_copy(update={"error": explain(error)})
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(compiled.asm["cubin"])
+            usage = next(of_binary(Path(cubin.name)))
+        return identity.model_copy(
+            update={
+                "threads": compiled.metadata.num_warps * 32,
+                "registers": usage.registers,
+                "spill_bytes": usage.spill_bytes,
+                "shared_bytes": compiled.metadata.shared,
+                "tmem_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
+                "tf32": multiplies_as_tf32(compiled),
+            }
+        )
+
     distinct = {tuple(launch.key for _, launch in configs): configs for configs in launches}
-    for number, configs in enumerate(distinct.values()):
-        for config, launch in configs:
-            identity = Resources(kernel=launch.kernel.fn.__name__, config=config, launch=number)
-            try:
-                compiled = launch.compile()
-            except Exception as error:
-                yield identity.model_copy(update={"error": explain(error)})
-                continue
-            with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-                Path(cubin.name).write_bytes(compiled.asm["cubin"])
-                usage = next(of_binary(Path(cubin.name)))
-            yield identity.model_copy(
-                update={
-                    "threads": compiled.metadata.num_warps * 32,
-                    "registers": usage.registers,
-                    "spill_bytes": usage.spill_bytes,
-                    "shared_bytes": compiled.metadata.shared,
-                    "tmem_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
-                }
-            )
+    jobs = [(number, *config) for number, configs in enumerate(distinct.values()) for config in configs]
+    with compile_pool() as pool:
+        return list(pool.map(lambda job: measure(*job), jobs))

@@ -56,13 +56,10 @@ class Session:
             self._parent = lease.enter_context(pool.borrow())
             path = self._parent.scratch / "candidate.py"
             path.write_text(self._source, encoding="utf-8")
-            ours, theirs = socket.socketpair()
-            descriptor = arena.create()
+            ours, descriptor = self._parent.worker(self._memory_bytes)
             try:
                 self._arena, self._transferred = arena.Arena(descriptor), 0
-                self._parent.fork(theirs.fileno(), descriptor, self._memory_bytes)
             finally:
-                theirs.close()
                 os.close(descriptor)
             self._channel, self._lease = ours, lease.pop_all()
         self.sandboxed = self._parent.sandboxed

@@ -54,6 +54,9 @@ def serve(channel: socket.socket, arena_descriptor: int) -> None:
     worker: Worker | None = None
     while True:
         request = arena.unpack(protocol.receive(channel))
+        if isinstance(request, str):
+            _stand_by(torch.device(request))
+            continue
         try:
             worker = worker or Worker(request, arena)
             observation = worker.load() if isinstance(request, Load) else worker.call(request)
@@ -66,6 +69,17 @@ def serve(channel: socket.socket, arena_descriptor: int) -> None:
             with suppress(RuntimeError):
                 torch.cuda.empty_cache()
         protocol.send(channel, observation.model_dump_json().encode())
+
+
+def _stand_by(device: torch.device) -> None:
+    """Open the CUDA context, and load the kernels of torch that most candidates will need."""
+    with suppress(Exception):  # Whatever is wrong with the device shows again when a candidate is loaded.
+        torch.cuda.set_device(device)
+        buffers = Buffers(device, NAN_POISON)
+        x = buffers.place("x", torch.ones(64, 64))
+        buffers.seal()
+        torch.addmm(x, x, x)
+        list(buffers.damage())
 
 
 class _CandidateFailed(Exception):
@@ -89,7 +103,7 @@ class Worker:
         os.chdir(scratch)
         triton_cache.read_also_from([cache] if cache else [])
         self._candidate = Candidate(load)
-        self._hooks = LaunchHooks(load.path, chip, self._emulator, self._fake_cuda)
+        self._hooks = LaunchHooks(load, self._emulator, self._fake_cuda)
         self._extensions = Extensions(scratch, cache, CHIPS[load.built_for], emulated=self._emulator is not None)
         if "cpp_extension" in self._candidate.source + load.preamble:
             self._extensions.install()
@@ -217,7 +231,8 @@ class Worker:
             # No kernel ran, so host code that reads a kernel's result may well have raised.
             if not self._hooks.to_compile:
                 raise
-        found = list(resources.of_launches(self._hooks.to_compile, self._explain))
+        self._hooks.finish_compiling()
+        found = resources.of_launches(self._hooks.to_compile, self._explain)
         natives = (usage for library in self._extensions.libraries for usage in resources.of_binary(library))
         found += [usage.model_copy(update={"launch": -1 - number}) for number, usage in enumerate(natives)]
         return Observation(resources=found)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 
-from kgen_guard.errors import UsageError
+from kgen_guard.errors import OUT_OF_MEMORY, UsageError
 from kgen_guard.ops import resolve_op
 from kgen_guard.runner import pool
 from kgen_guard.settings import Settings
@@ -49,7 +49,7 @@ def _serve(pipe: Connection, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=die_with_parent, daemon=True).start()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    pool.warm()
+    pool.warm(stand_by_on=None if settings.emulated else settings.device)
     while True:
         pipe.send(_verify(pipe.recv(), settings, pipe))
 
@@ -90,14 +90,26 @@ class _Judge:
 
 
 def verify_all(tasks: Iterable[Task], slots: Sequence[Settings]) -> Iterator[AuditRow]:
-    """Rows as they finish. There is one judge for each of `slots`, started when first needed."""
+    """Rows as they finish. One that finds no room on a shared GPU is verified again at the end, alone."""
+    crowded_out: list[Task] = []
+    alone = list({settings.device: settings for settings in slots}.values())
+    for task, row in _verify_together(tasks, slots):
+        if len(slots) > len(alone) and row.report and OUT_OF_MEMORY in (row.report.reason or ""):
+            crowded_out.append(task)
+        else:
+            yield row
+    yield from (row for _, row in _verify_together(crowded_out, alone))
+
+
+def _verify_together(tasks: Iterable[Task], slots: Sequence[Settings]) -> Iterator[tuple[Task, AuditRow]]:
+    """There is one judge for each of `slots`, started when first needed."""
     vacant, busy, waiting = list(slots), dict[Connection, _Judge](), iter(tasks)
     idle: list[_Judge] = []
     try:
         while True:
             while (idle or vacant) and (task := next(waiting, None)) is not None:
                 if task.error is not None:
-                    yield unusable(task, task.error)
+                    yield task, unusable(task, task.error)
                     continue
                 judge = idle.pop() if idle else _Judge(vacant.pop(0))
                 busy[judge.pipe] = judge
@@ -110,7 +122,7 @@ def verify_all(tasks: Iterable[Task], slots: Sequence[Settings]) -> Iterator[Aud
                     del busy[judge.pipe]
                     idle += [] if judge.pipe.closed else [judge]
                     vacant += [judge.settings] if judge.pipe.closed else []
-                    yield row
+                    yield judge.task, row
     finally:
         for judge in (*idle, *busy.values()):
             judge.stop()
