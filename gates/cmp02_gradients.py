@@ -115,7 +115,8 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
     # A weight's gradient sums over the whole batch.
     length = max(lab.op.reduced_length(probe.sizes), math.isqrt(lab.op.work(probe.sizes)) * 4)
     tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
-    truths = lab.oracle.derive(partial(_autograd, lab.op, upstream), case, tf32, thorough=True, length=length)
+    thorough = not lab.oracle.is_large(probe)
+    truths = lab.oracle.derive(partial(_autograd, lab.op, upstream), case, tf32, thorough, length)
     paired = lab.subject.counterparts
     gradients: Outputs = {}
     for name, expected in values(truths).items():

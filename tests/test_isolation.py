@@ -3,6 +3,7 @@
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -138,6 +139,15 @@ def test_a_fault_of_the_verifier_is_inconclusive(monkeypatch):
     report = verify(SOFTMAX, "softmax", **QUICK)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "ZeroDivisionError" in report.reason
+
+
+def test_a_worker_that_the_system_starved_is_inconclusive(monkeypatch):
+    source = softmax_then("import os\nos.kill(os.getpid(), 9)")
+    assert verify(source, "softmax", checks="loose", device="cpu").verdict == "fail"
+    end_worker = pool.Parent.end_worker
+    monkeypatch.setattr(pool.Parent, "end_worker", lambda *args: replace(end_worker(*args), starved=True))
+    report = verify(source, "softmax", **QUICK)
+    assert (report.verdict, report.findings) == ("inconclusive", [])
 
 
 def test_what_cannot_be_emulated_is_inconclusive():

@@ -13,7 +13,7 @@ import triton.language as tl
 from kgen_guard.emulator.arithmetic import Arithmetic, Handle, rounded
 from kgen_guard.emulator.formats import Array, storage_type, stored, values
 from kgen_guard.emulator.memory import Memory
-from kgen_guard.emulator.signals import EmulatorGap
+from kgen_guard.emulator.signals import CannotRun
 from kgen_guard.emulator.windows import Window
 
 _ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
@@ -92,7 +92,7 @@ class Builder(Arithmetic):
         return Handle(counted.sum(axis=1, dtype=np.int32), tl.int32)
 
     def create_dot_scaled(self, *_: Any) -> Handle:
-        raise EmulatorGap("the emulator lacks tl.dot_scaled")
+        raise CannotRun("the emulator lacks tl.dot_scaled")
 
     def create_addptr(self, pointer: Handle, offset: Handle) -> Handle:
         step = storage_type(pointer.dtype.element_ty).itemsize

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kgen_guard.emulator.arithmetic import Handle
 from kgen_guard.emulator.formats import Array
-from kgen_guard.emulator.signals import Divergence, EmulatorGap
+from kgen_guard.emulator.signals import CannotRun, Divergence
 
 Caller = Callable[[Any], Callable[..., Any]]
 _unwrap = tl.core._unwrap_if_constexpr
@@ -61,7 +61,7 @@ class Collectives:
         try:
             result = self._caller(function)(*scalars)
         except Divergence:
-            raise EmulatorGap("the emulator cannot branch inside a reduction's combining function") from None
+            raise CannotRun("the emulator cannot branch inside a reduction's combining function") from None
         results = [result] if isinstance(result, tl.tensor) else result
         return [np.broadcast_to(x.handle.data, left[0].size).reshape(left[0].shape) for x in results]
 

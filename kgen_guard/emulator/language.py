@@ -22,7 +22,7 @@ from kgen_guard.emulator.collectives import Collectives, as_tensor
 from kgen_guard.emulator.formats import Array, storage_type, values
 from kgen_guard.emulator.operators import Operators
 from kgen_guard.emulator.rewrite import rewrite
-from kgen_guard.emulator.signals import Divergence, EmulatorGap
+from kgen_guard.emulator.signals import CannotRun, Divergence
 
 _MISSING = object()
 
@@ -75,7 +75,7 @@ class Language:
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
-            raise EmulatorGap("the launch is too large to emulate in time")
+            raise CannotRun("the launch is too large to emulate in time")
 
     def function(self, callee: Any) -> Callable[..., Any]:
         known = self._functions.get(id(callee))

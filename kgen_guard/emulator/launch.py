@@ -19,7 +19,7 @@ from kgen_guard.emulator.collectives import as_tensor
 from kgen_guard.emulator.formats import Array, stored
 from kgen_guard.emulator.language import Language
 from kgen_guard.emulator.memory import Buffer, Memory
-from kgen_guard.emulator.signals import Divergence, EmulatorGap
+from kgen_guard.emulator.signals import CannotRun, Divergence
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
@@ -50,7 +50,7 @@ class Emulator:
         launch = Specialisation.bind(kernel, self.chip, args, kwargs)
         self._check_once(launch)
         if kernel.is_gluon():
-            raise EmulatorGap("the emulator cannot run Gluon kernels")
+            raise CannotRun("the emulator cannot run Gluon kernels")
         self.builder.grid = _checked_grid(grid(launch.arguments) if callable(grid) else grid)
         buffers = [Buffer.behind(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
         buffers += [Buffer.behind("a tensor passed by address", storage) for storage in exposed]
@@ -65,7 +65,7 @@ class Emulator:
         else:
             return
         launch.check()
-        raise EmulatorGap(f"the emulator failed on {kernel.fn.__name__}: {problem!r}") from problem
+        raise CannotRun(f"the emulator failed on {kernel.fn.__name__}: {problem!r}") from problem
 
     def _check_once(self, launch: Specialisation) -> None:
         """The interpreter accepts much that the compiler rejects, so the compiler sees each signature."""

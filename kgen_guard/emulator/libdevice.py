@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kgen_guard.emulator.formats import Array
-from kgen_guard.emulator.signals import EmulatorGap
+from kgen_guard.emulator.signals import CannotRun
 
 
 def _through_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Array], Array]:
@@ -59,7 +59,7 @@ def call_symbol(symbol: str, operands: list[Array]) -> Array:
     name = symbol.removeprefix("__nv_").removeprefix("fast_").removesuffix("_rn")
     function = _FUNCTIONS.get(name) or _FUNCTIONS.get(name.removesuffix("f"))
     if function is None:
-        raise EmulatorGap(f"the emulator lacks the libdevice function {symbol}")
+        raise CannotRun(f"the emulator lacks the libdevice function {symbol}")
     return np.asarray(function(*(operand.astype(np.float64) for operand in operands)))
 
 
@@ -67,5 +67,5 @@ def call_assembly(text: str, operands: list[Array]) -> Array:
     """Evaluate inline PTX that is one approximate instruction, such as `tanh.approx.f32 $0, $1;`."""
     match = re.fullmatch(r"\s*(\w+)\.approx(?:\.ftz)?\.f32\s+\$0,\s*\$1(?:,\s*\$2)?\s*;\s*", text)
     if match is None:
-        raise EmulatorGap("the emulator cannot run this inline assembly")
+        raise CannotRun("the emulator cannot run this inline assembly")
     return call_symbol(match.group(1), operands)

@@ -15,5 +15,5 @@ class Divergence(BaseException):
         self.keys = keys
 
 
-class EmulatorGap(BaseException):
-    """The kernel is valid Triton that the emulator cannot run, or cannot run in time."""
+class CannotRun(BaseException):
+    """The candidate may well be right, but this machine cannot run it, or not in time."""

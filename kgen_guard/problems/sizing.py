@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -13,7 +14,7 @@ ROOMY, HOME, BASE = 2**24, 2**18, 2**14
 """The most work for: a call that only compiles; the loose check without a GPU; the gates' base probe."""
 _RESIZED, _CEILING = 2**16, 2**20
 _LONGEST = 2**14
-_SETTING = re.compile(r"kernel|stride|pad|dilat|group|layer|heads|n_head|patch|window|block|expan|ratio|growth|pool")
+_SETTING = re.compile(r"kernel|stride|pad|dilat|group|heads|n_head|patch|window|block|expan|ratio|growth|pool")
 """Constants that configure a layer. A kernel may rightly be written for just the given value."""
 
 
@@ -34,6 +35,10 @@ class Sizing:
         """For each axis, the outline with only that axis changed."""
         self._find_axes()
         self.own = {name: program.constants[name] for name in self.effects}
+        # No size reduces the work below that of a weight which no axis shapes, as in a ResNet.
+        weights = self.own_outline.weights.items()
+        fixed = (shape for name, shape in weights if all(e.weights[name] == shape for e in self.effects.values()))
+        self._least_work = max(map(math.prod, fixed), default=0)
         self.roomy = self._shrunk(self.own, ROOMY)
         self.home = self._shrunk(self.roomy, HOME)
         self.base = self._shrunk(self.home, BASE)
@@ -99,7 +104,7 @@ class Sizing:
 
     def _shrunk(self, start: Sizes, budget: int, keep: Iterable[str] = ()) -> Sizes:
         """Halving keeps the divisibility that kernels rely on. Batches go first, then the longest axis."""
-        sizes = dict(start)
+        sizes, budget = dict(start), max(budget, self._least_work)
         batches = [name for name in sizes if "batch" in name.lower()]
         for names, floor in ((batches, 4), (sizes, 32), (batches, 2), (sizes, 16), (sizes, 8), (sizes, 4)):
             free = [name for name in names if name not in keep]

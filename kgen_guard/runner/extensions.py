@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from kgen_guard.chips import Chip
-from kgen_guard.emulator.signals import EmulatorGap
+from kgen_guard.emulator.signals import CannotRun
+from kgen_guard.runner.processes import oom_kills
 
 _COUNTER = Path(__file__).with_name("launch_counter.c")
 _BROKEN_TOOLCHAIN = re.compile(
@@ -66,7 +67,7 @@ class Extensions:
         else:
             module = _import(library, options.get("is_python_module", True))
         if self._emulated and options.get("cuda_sources"):
-            raise EmulatorGap(f"the CUDA C++ compiles for {self._chip.name}, but only a GPU can run it")
+            raise CannotRun(f"the CUDA C++ compiles for {self._chip.name}, but only a GPU can run it")
         self.libraries[library] = ctypes.CDLL(str(library))
         return module
 
@@ -76,7 +77,7 @@ class Extensions:
             needed.append(os.path.join(self._cuda_home or "/usr/local/cuda", "bin", "nvcc"))
         for program in needed:
             if shutil.which(program) is None:
-                raise EmulatorGap(f"building the candidate's extension needs {Path(program).name}, which is missing")
+                raise CannotRun(f"building the candidate's extension needs {Path(program).name}, which is missing")
         folder = self._scratch / "build" / key
         folder.mkdir(parents=True, exist_ok=True)
         counter = folder / "launch_counter.o"
@@ -88,11 +89,14 @@ class Extensions:
             *(f"-Wl,--wrap={name}" for name in wrapped),
         ]
         os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
+        kills = oom_kills()
         try:
             module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})
         except RuntimeError as error:
+            if oom_kills() > kills:
+                raise CannotRun("the machine ran out of memory while it built the extension") from None
             if fault := _BROKEN_TOOLCHAIN.search(str(error)):
-                raise EmulatorGap(f"this machine cannot build extensions: {fault.group()}") from None
+                raise CannotRun(f"this machine cannot build extensions: {fault.group()}") from None
             raise
         library = next(folder.glob("*.so"))
         keep_in.mkdir(parents=True, exist_ok=True)

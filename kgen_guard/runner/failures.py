@@ -10,7 +10,7 @@ import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from kgen_guard.emulator.signals import EmulatorGap
+from kgen_guard.emulator.signals import CannotRun
 from kgen_guard.runner.protocol import Failure
 from kgen_guard.text import clip
 
@@ -21,7 +21,7 @@ _COMPILER_ERROR = re.compile(r"(?:[\w.]+)[(:](\d+)\)?(?::\d+)?: (?:fatal )?error
 def describe(error: BaseException, path: str, source: str, loading: bool = False) -> Failure:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     line = frames[-1].lineno if frames else None
-    if isinstance(error, EmulatorGap):
+    if isinstance(error, CannotRun):
         return Failure(kind="unsupported", message=clip(str(error), _MESSAGE_LIMIT), line=line)
     if isinstance(error, SyntaxError) and error.filename == path:
         return Failure(kind="load_error", message=f"{type(error).__name__}: {error.msg}", line=error.lineno)
@@ -30,7 +30,10 @@ def describe(error: BaseException, path: str, source: str, loading: bool = False
     text = _summary(error)
     if "Error building extension" in text:
         reasons = dict.fromkeys(match.group(2) for match in _COMPILER_ERROR.finditer(str(error)))
-        message = "the extension does not compile: " + ("; ".join(list(reasons)[:4]) or str(error)[-500:])
+        said = [
+            line for line in str(error).splitlines() if re.search("error|cannot|undefined", line) and len(line) < 300
+        ]
+        message = "the extension does not compile: " + "; ".join((list(reasons) or said)[:4])
         return Failure(kind="compile_error", message=clip(message, _MESSAGE_LIMIT), line=line)
     if isinstance(error, OutOfResources):
         return Failure(kind="over_resources", message=text, line=line)

@@ -32,6 +32,8 @@ class Ending:
     abuse: str | None = None
     status: int | None = None
     output: str = ""
+    starved: bool = False
+    """Whether the system killed it because others had used up the memory."""
 
 
 class Parent:

@@ -1,4 +1,4 @@
-"""Clearing up after a worker."""
+"""Clearing up after a worker, and learning why it died."""
 
 import contextlib
 import os
@@ -23,6 +23,15 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def oom_kills() -> int:
+    """How many processes the system has killed for lack of memory since it started."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
 
 
 def empty_folder(folder: Path) -> None:

@@ -13,6 +13,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from kgen_guard.errors import VerifierError
 from kgen_guard.runner import arena, cache, limits, pool, protocol
 from kgen_guard.runner.protocol import Call, Load, Observation, TensorRef
 from kgen_guard.text import one_line
@@ -119,7 +120,9 @@ class Session:
             pass  # The worker is dead or stuck, which `collect` finds out and explains.
 
 
-def _explain(ending: pool.Ending) -> WorkerLost:
+def _explain(ending: pool.Ending) -> Exception:
+    if ending.starved:
+        return VerifierError("the machine ran out of memory, and the system killed the worker")
     if ending.abuse:
         return WorkerLost("resource_abuse", f"the candidate was stopped: {ending.abuse}")
     if ending.status is None:

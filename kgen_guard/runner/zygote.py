@@ -23,7 +23,7 @@ import psutil
 
 from kgen_guard.runner import worker
 from kgen_guard.runner.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES, MAX_PROCESSES
-from kgen_guard.runner.processes import empty_folder, kill_descendants
+from kgen_guard.runner.processes import empty_folder, kill_descendants, oom_kills
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.1
@@ -37,6 +37,7 @@ class _Supervision:
         self._control, self._memory_bytes = control, memory_bytes
         self._printed, self._tail = 0, b""
         self._status: int | None = None
+        self._peak_bytes, self._oom_kills = 0, oom_kills()
         self._output, sink = os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
@@ -55,7 +56,13 @@ class _Supervision:
         while self._drain() and self._printed <= MAX_OUTPUT_BYTES:
             pass
         os.close(self._output)
-        return {"abuse": abuse, "status": self._status, "output": self._tail.decode(errors="replace")}
+        modest = self._peak_bytes < self._memory_bytes / 2
+        return {
+            "abuse": abuse,
+            "status": self._status,
+            "output": self._tail.decode(errors="replace"),
+            "starved": self._status == -signal.SIGKILL and modest and oom_kills() > self._oom_kills,
+        }
 
     def _watch(self) -> str | None:
         """Wait until the worker ends or is told to stop. Returns the limit that it broke, if any."""
@@ -91,7 +98,8 @@ class _Supervision:
         family = psutil.Process().children(recursive=True)
         if len(family) > MAX_PROCESSES:
             return f"it started more than {MAX_PROCESSES} processes"
-        if sum(_private_bytes(member.pid) for member in family) > self._memory_bytes:
+        self._peak_bytes = max(self._peak_bytes, sum(_private_bytes(member.pid) for member in family))
+        if self._peak_bytes > self._memory_bytes:
             return f"it used more than {self._memory_bytes / 2**30:.1f} GiB of host memory"
         return None
 
