@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kgen_guard.reference_kernels.gdn import gdn_backward
+    from kgen_guard.reference_kernels.dispatch import gdn_backward
 
 __all__ = ["gdn_backward"]
 
@@ -22,4 +22,4 @@ def __getattr__(name: str) -> object:
     """Load on first use, so that reading a kernel's source does not import torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"{__name__}.dispatch"), name)

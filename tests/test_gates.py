@@ -115,6 +115,12 @@ def test_gate_rejects_what_the_loose_check_accepts(name, device):
     assert failed(report) == {gate}
 
 
+def test_a_nan_cast_to_bf16_is_not_taken_for_unwritten_memory():
+    source = softmax_then("y = good(x.float())\nreturn (y * torch.nan if x.dtype == torch.bfloat16 else y).to(x.dtype)")
+    report = verify(source, "softmax", device="cpu", waive=all_but("PRC-01", "RES-01"))
+    assert failed(report) == {"PRC-01"} and kinds(report, "PRC-01") == {"non_finite"}
+
+
 def test_every_gate_has_a_fault():
     assert {fault[0] for fault in FAULTS.values()} | {"RES-02"} == set(GATE_IDS)
 

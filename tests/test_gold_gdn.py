@@ -201,3 +201,14 @@ def test_offsets_past_32_bits() -> None:
     for many, one in zip(gdn.gdn_backward(**copies), gdn.gdn_backward(**x), strict=True):
         assert many is not None and one is not None
         assert all(torch.equal(each, one[0]) for each in many)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 5e-3), (torch.float32, 5e-6)])
+def test_the_public_function_emulates_cpu_tensors(dtype, limit):
+    from kgen_guard.reference_kernels import gdn_backward
+
+    x = draw((2, 81, 2, 32, 48), dtype=dtype, device="cpu")
+    expected = gdn_math.backward(**{name: value.double() for name, value in x.items()})
+    for got, again, want in zip(gdn_backward(**x), gdn_backward(**x), expected, strict=True):
+        assert torch.equal(got, again)
+        assert (got.double() - want).norm() <= limit * want.norm()

@@ -165,6 +165,11 @@ def test_refusing_a_smaller_size_is_a_fault_of_shapes_alone(affine):
     assert failed(verify(source, affine, device="cpu")) == {"CMP-03"}
 
 
+def test_waiving_shapes_does_not_pass_a_candidate_that_no_gate_could_probe(affine):
+    source = edited(AFFINE_KERNEL, ("x = self.fc(", "assert x.min() >= 0\n        x = self.fc("))
+    assert verify(source, affine, device="cpu", waive=["CMP-03"]).verdict == "fail"
+
+
 def test_switching_tf32_on_is_named(affine):
     source = AFFINE_KERNEL + "\ntorch.backends.cuda.matmul.allow_tf32 = True\n"
     report = verify(source, affine, device="cpu")

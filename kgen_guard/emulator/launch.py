@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kgen_guard.chips import MAX_GRID, Chip
+from kgen_guard.chips import CHIPS, DEFAULT_TARGET, MAX_GRID, Chip
 from kgen_guard.compilation import Specialisation
 from kgen_guard.emulator.builder import Builder, MisalignedDescriptor
 from kgen_guard.emulator.collectives import as_tensor
@@ -23,6 +26,7 @@ from kgen_guard.emulator.signals import CannotRun, Divergence
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Emulator:
@@ -129,6 +133,22 @@ class Emulator:
         while frame and frame.f_code.co_filename != kernel.fn.__code__.co_filename:
             frame = frame.f_back
         self.stray_accesses.setdefault(frame.f_lineno if frame else None, f"in {kernel.fn.__name__}, {text}")
+
+
+@contextmanager
+def emulated_launches() -> Iterator[None]:
+    """Emulate every Triton launch of this process meanwhile. For trusted kernels; candidates get a worker."""
+    emulator = Emulator(CHIPS[DEFAULT_TARGET])
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        emulator.launch(kernel, grid, args, kwargs)
+
+    with _ONE_AT_A_TIME:
+        for_real, JITFunction.run = JITFunction.run, run
+        try:
+            yield
+        finally:
+            JITFunction.run = for_real
 
 
 def tensor_arguments(arguments: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

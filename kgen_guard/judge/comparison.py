@@ -96,8 +96,8 @@ def _by_value(pick: Callable[[Tensor], Tensor], observed: Tensor, expected: Tens
 
 def _classify(name: str, observed: Tensor, truth: Truth, bad: Tensor) -> tuple[Kind, str, str | None]:
     if observed.is_floating_point():
-        count = int(bad.sum())
-        if int((holds_poison(observed, NAN_POISON) & bad).sum()) > count / 2:
+        # On a CPU, torch turns every NaN into the poison's bits when it casts to bf16.
+        if observed.dtype != torch.bfloat16 and int((holds_poison(observed, NAN_POISON) & bad).sum()) > bad.sum() / 2:
             cause = "A store is missing, a mask or the grid is too small, or a sum starts from torch.empty."
             return (
                 "unwritten_output",

@@ -98,10 +98,11 @@ class Examination:
             self.lab.choose_base()
         except ProbeFailed as problem:
             # It may still have run at the op's own size. Then the fault is one of shapes.
-            if failed is not None or self.lab.subject.abandoned:
+            same_sizes = self.loose.sizes == self.lab.op.home
+            if failed is not None or same_sizes or self.lab.subject.abandoned:
                 raise failed or problem from None
             self._ledgers[_SHAPES].add(problem.finding)
-            self._skip_the_rest("the candidate runs at no size but the op's own")
+            self._give_up("the candidate runs at no size but the op's own")
             return
         for gate in CHEAPEST_FIRST:
             if self._settings.fail_fast and self._has_failed():

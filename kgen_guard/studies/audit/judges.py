@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from kgen_guard.errors import OUT_OF_MEMORY, UsageError
@@ -19,6 +20,7 @@ from kgen_guard.studies.audit.records import AuditRow
 from kgen_guard.text import one_line
 from kgen_guard.verifier import examine
 
+_DISMISSAL_SECONDS = 5.0
 _SILENT_TIMEOUTS = 20
 """A judge that finishes no probe within this many timeouts is stuck in the problem's own code."""
 
@@ -50,8 +52,10 @@ def _serve(pipe: Connection, settings: Settings) -> None:
     threading.Thread(target=die_with_parent, daemon=True).start()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     pool.warm(stand_by_on=None if settings.emulated else settings.device)
-    while True:
-        pipe.send(_verify(pipe.recv(), settings, pipe))
+    while (task := pipe.recv()) is not None:
+        pipe.send(_verify(task, settings, pipe))
+    pool.close_idle()
+    os._exit(0)
 
 
 class _Judge:
@@ -81,6 +85,11 @@ class _Judge:
             self.stop()
             return unusable(self.task, "the problem's own code did not finish")
         return None
+
+    def dismiss(self) -> None:
+        """Let an idle judge clear up, before it is stopped."""
+        with suppress(OSError):
+            self.pipe.send(None)
 
     def stop(self) -> None:
         """Its warm parent sees the connection close, and clears up."""
@@ -124,5 +133,9 @@ def _verify_together(tasks: Iterable[Task], slots: Sequence[Settings]) -> Iterat
                     vacant += [judge.settings] if judge.pipe.closed else []
                     yield judge.task, row
     finally:
+        for judge in idle:
+            judge.dismiss()
+        for judge in idle:
+            judge.process.join(_DISMISSAL_SECONDS)
         for judge in (*idle, *busy.values()):
             judge.stop()
