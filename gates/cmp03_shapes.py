@@ -10,6 +10,7 @@ from kgen_guard.records import Finding, Layout, Probe
 _LAYOUTS: tuple[Layout, ...] = ("transposed", "sliced", "strided", "expanded", "misaligned")
 _AROUND_TILES = (65, 127)
 _FUZZ_PROBES = 2
+_EDGES = "A mask, a masked load's `other`, a loop bound or the grid is wrong."
 
 
 class Shapes(Gate):
@@ -57,9 +58,10 @@ class Shapes(Gate):
         changed = [name for name, size in probe.sizes.items() if size != lab.base.sizes[name]]
         # Axes that were only halved, to make room for a long one, are not suspects.
         suspects = changed if len(changed) == 1 else [n for n in changed if lab.base.sizes[n] % probe.sizes[n]]
+        advice = "Every size in the declared range must be accepted." if found.kind == "exception" else _EDGES
         if len(suspects) != 1 or probe.sizes == lab.op.ragged:
-            return "It fails at sizes that no tile divides: a mask, a masked load's `other` or the grid is wrong."
+            return f"It fails at sizes that no tile divides. {advice}"
         (name,) = suspects
-        if probe.sizes[name] == 1:
+        if probe.sizes[name] == 1 and found.kind == "compile_error":
             return f"It fails when {name} is 1. Triton turns an integer argument of 1 into a constant."
-        return f"It fails when {name} is {probe.sizes[name]}: check the mask, the loop and the grid along {name}."
+        return f"It fails when {name} is {probe.sizes[name]}. {advice}"

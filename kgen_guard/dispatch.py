@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
@@ -17,6 +20,18 @@ MOVES = frozenset({
     "record_stream", "is_pinned", "_pin_memory", "repeat_interleave", "index", "index_select", "eye",
 })  # fmt: skip
 PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "_addmm_activation"})
+DRAWS = {"rand": False, "rand_like": False, "randn": True, "randn_like": True}
+"""Each operator that draws random numbers, and whether they are normal."""
+
+
+class SharedDraws:
+    """The same random numbers for a reference and a candidate, whichever devices they run on."""
+
+    def __init__(self, seed: int) -> None:
+        self._source = torch.Generator().manual_seed(seed)
+
+    def __call__(self, shape: Sequence[int], normal: bool) -> Tensor:
+        return (torch.randn if normal else torch.rand)(tuple(shape), generator=self._source)
 
 
 class OpMode(TorchDispatchMode):

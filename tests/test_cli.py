@@ -9,6 +9,7 @@ from rich.console import Console
 
 from kgen_guard import Report, UsageError, verify
 from kgen_guard.cli.render import print_report
+from kgen_guard.feedback import distinct_faults
 from kgen_guard.records import GATE_IDS
 
 PADDED = edited(SOFTMAX, ('other=float("-inf")', "other=0.0"))
@@ -97,6 +98,12 @@ def test_a_compile_error_points_at_the_candidates_line():
     (found,) = verify(source, "softmax", device="cpu").findings
     assert found.kind == "compile_error"
     assert "tl.max(x, axis=3)" in source.splitlines()[found.line - 1]
+
+
+def test_one_fault_at_many_sizes_is_fed_back_once():
+    report = verify(PADDED, "softmax", device="cpu", waive=all_but("CMP-03"))
+    assert len(report.findings) > 1 and len(distinct_faults(report.findings)) == 1
+    assert "masked load's `other`" in report.findings[0].cause
 
 
 def test_no_waiver_passes_a_candidate_that_does_not_run():

@@ -28,6 +28,7 @@ REFERENCES = {
         "torch.rand(rows, columns).softmax(1), torch.rand(rows, columns).softmax(1)", arguments="x, t",
     ),
     "positive domain": problem("return x.sqrt() + x.log()"),
+    "draws in its forward pass": problem("return x + torch.randn(x.shape, device=x.device).to(x.dtype) * torch.rand_like(x)"),
     "indices": problem("return x.argmax(1)"),
     "in place": problem("return torch.relu_(x)"),
     "batch norm": problem("return self.norm(x).tanh()", layers="self.norm = nn.BatchNorm2d(width)", **IMAGES),
@@ -77,6 +78,23 @@ def test_a_constant_that_the_model_reads_for_itself_is_not_resized():
     assert set(load_problem(problem("return x.sum(1) / columns")).axes) == {"rows"}
 
 
+def test_a_constructor_may_read_a_schedule_from_linspace():
+    op = load_problem(problem("return x * self.rate", layers="self.rate = torch.linspace(1, 2, 3)[1].item()"))
+    assert set(op.axes) == {"rows", "columns"}
+
+
+def test_a_list_of_layer_widths_gives_axes():
+    layers = "self.fc = nn.Linear(width[0], width[1])"
+    source = problem(
+        "return self.fc(x)", "torch.rand(rows, layer_sizes[0])", layers, sizes="rows = 8\nlayer_sizes = [64, 32]"
+    )
+    assert set(load_problem(source.replace("[columns]", "[layer_sizes]")).axes) == {
+        "rows",
+        "layer_sizes[0]",
+        "layer_sizes[1]",
+    }
+
+
 def test_patterns_and_plants_keep_a_symmetric_input_symmetric():
     op = load_problem(problem("return x @ x", "(lambda a: a + a.T)(torch.rand(columns, columns))"))
     probe = Probe(sizes=op.base, pattern="large", plant=Plant(input="x", value=float("inf")))
@@ -103,7 +121,7 @@ def test_an_output_that_ignores_its_input_is_warned_of():
         ("x = (\n", "SyntaxError"),
         ("import torch\n", "does not define Model, get_inputs, get_init_inputs"),
         (problem("return x @ x"), "line 12"),
-        (problem("return x + torch.randn(1)"), "random even in eval mode"),
+        (problem("return x * torch.bernoulli(x.abs().clamp(max=1))"), "random in a way"),
         (problem("return 3"), "something other than tensors"),
         ("import sys\nsys.exit(0)\n", "SystemExit"),
     ],

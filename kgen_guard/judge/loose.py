@@ -26,7 +26,13 @@ def loose_check(lab: Lab) -> tuple[LooseResult, ProbeFailed | None]:
         case = lab.case(probe)
         try:
             observation, expected = lab.subject.call(
-                probe, case, partial(lab.oracle.native, case), poison=None, weights={}, rehearse=trial == 1
+                probe,
+                case,
+                partial(lab.oracle.native, case),
+                poison=None,
+                weights={},
+                draw_seed=None,
+                rehearse=trial == 1,
             )
             outputs = lab.subject.outputs(probe, observation, expected)
         except ProbeFailed as failed:

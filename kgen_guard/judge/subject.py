@@ -117,6 +117,7 @@ class Subject:
             weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
             training=case.training,
             unspecialised=self._shares_a_binary(probe),
+            draw_seed=probe.seed if self._op.draws_randomly else None,
             config=probe.config,
             rehearse=probe.config is not None,
             largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),

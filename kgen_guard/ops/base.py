@@ -125,6 +125,8 @@ class Op(ABC):
     """The weights that are not trained."""
     has_many_layers = False
     """Whether the reference does more than one arithmetic operation."""
+    draws_randomly = False
+    """Whether the forward pass calls `torch.rand` or `randn`. The candidate is then given the same numbers."""
     may_alias = False
     """Whether the reference returns a view of an input."""
 

@@ -38,7 +38,8 @@ class Placement(TorchFunctionMode):
             return args[0].to(self._device)
         if func is Tensor.to and len(args) > 1 and isinstance(args[1], (str, torch.device)):
             args = (args[0], self._device, *args[2:])
-        creates = func in _device_constructors()
+        # Constructors read schedules such as drop rates from a linspace, so it needs real values.
+        creates = func in _device_constructors() and not (func is torch.linspace and self._device.type == "meta")
         if creates or kwargs.get("device") is not None:
             kwargs["device"] = self._device
         result = func(*args, **kwargs)

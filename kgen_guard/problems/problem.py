@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from kgen_guard.dispatch import SharedDraws
 from kgen_guard.errors import UsageError
 from kgen_guard.extract import fenced
 from kgen_guard.numerics.budget import rms
@@ -189,7 +190,13 @@ class Problem(Op):
         tensors = [x for x in (*case.inputs.values(), *case.weights.values()) if isinstance(x, Tensor)]
         device = tensors[0].device if tensors else _CPU
         dtype = next((x.dtype for x in case.floating.values()), torch.float32)
-        with seeded(seed, device), with_weights(model, case.weights, device, dtype), Placement(device, dtype):
+        shared = SharedDraws(case.probe.seed)
+
+        def draw(shape: Sequence[int], normal: bool) -> Tensor:
+            return shared(shape, normal).to(device, dtype)
+
+        placement = Placement(device, dtype, draw if self.draws_randomly else None)
+        with seeded(seed, device), with_weights(model, case.weights, device, dtype), placement:
             results = tree_leaves(model.train(case.training)(*case.inputs.values()))
         if not results or not all(y is None or isinstance(y, Tensor) for y in results):
             raise UsageError("its forward pass returns something other than tensors")
@@ -224,7 +231,11 @@ class Problem(Op):
 
         evaluating = replace(case, training=False)
         if not _same(run(evaluating), run(evaluating, seed=1)):
-            raise UsageError("its reference is random even in eval mode, so it has no single right answer")
+            self.draws_randomly = True
+            self.warnings += ("The reference draws random numbers. A candidate must draw them through torch too.",)
+            if not _same(run(evaluating), run(evaluating, seed=1)):
+                raise UsageError("its reference is random in a way that a candidate cannot be made to follow")
+        outputs = run(case)
         if not _same(outputs, run(evaluating)) or not _same(outputs, run(case, seed=1)):
             self.variants = (EVAL,)
         if not _same(outputs, run(case, seed=1)) or _has_dropout(model):

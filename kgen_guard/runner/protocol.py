@@ -62,6 +62,8 @@ class Call:
     poison: int | None = NAN_POISON
     """The byte that fills fresh memory. None leaves allocation to torch."""
     guard_everything: bool = False
+    draw_seed: int | None = None
+    """If set, `torch.rand` and `randn` give the numbers that the reference drew."""
     reuse_buffers: bool = False
     config: int | None = None
     unspecialised: bool = False

@@ -8,25 +8,38 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kgen_guard.dispatch import FILLED, PRODUCTS, UNINITIALISED, OpMode, computes, makes_new_values, op_name
+from kgen_guard.dispatch import (
+    DRAWS,
+    FILLED,
+    PRODUCTS,
+    UNINITIALISED,
+    OpMode,
+    SharedDraws,
+    computes,
+    makes_new_values,
+    op_name,
+)
 from kgen_guard.runner.buffers import Buffers
-from kgen_guard.runner.protocol import TorchOp
+from kgen_guard.runner.protocol import Call, TorchOp
 
 _SMALL_BYTES = 2**24
 
 
 class TorchWatch(OpMode):
-    def __init__(self, buffers: Buffers | None, guard_everything: bool, emulated: bool) -> None:
+    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool) -> None:
         super().__init__()
         self.ops: dict[tuple[str, bool], TorchOp] = {}
         self.tf32: str | None = None
         _use_plain_convolutions()
-        self._buffers, self._guard_everything, self._emulated = buffers, guard_everything, emulated
+        self._buffers, self._guard_everything, self._emulated = buffers, call.guard_everything, emulated
+        self._draws = None if call.draw_seed is None else SharedDraws(call.draw_seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(func), kwargs or {}
         args = self._apply_precision(name, args)
         result = _as_on_a_gpu(func, args, kwargs) if self._emulated else func(*args, **kwargs)
+        if self._draws is not None and name in DRAWS and result.ndim:
+            return result.copy_(self._draws(result.shape, DRAWS[name]))
         if computes(func) and not (isinstance(result, Tensor) and result.dtype == torch.bool):
             self._note(name, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
         if type(result) is not Tensor or func.is_view or func._schema.is_mutable or not result.numel():

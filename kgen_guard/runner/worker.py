@@ -173,7 +173,7 @@ class Worker:
 
     def _watch(self, call: Call, buffers: Buffers) -> TorchWatch:
         guarded = None if call.poison is None else buffers
-        return TorchWatch(guarded, call.guard_everything, emulated=self._emulator is not None)
+        return TorchWatch(guarded, call, emulated=self._emulator is not None)
 
     def _run(self, call: Call, invoke: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]) -> Observation:
         with self._as_candidate(), self._watch(call, buffers) as watch, torch.no_grad():
