@@ -47,7 +47,7 @@ class RoundEachLayer(OpMode):
         return tree_map_only(Tensor, lambda x: self._round(x, op_name(func), args), result)
 
     def _round(self, x: Tensor, name: str, args: Any) -> Tensor:
-        if x.dtype != torch.float64 or not x.numel():
+        if x.dtype != torch.float64 or x.is_meta or not x.numel():
             return x
         if x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
             raise VoidProbe("a layer of the reference overflows in this dtype")
