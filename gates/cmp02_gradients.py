@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kgen_guard.gates.base import Gate
 from kgen_guard.judge.comparison import compare, pinpoint
-from kgen_guard.judge.evidence import Trial, finding
+from kgen_guard.judge.evidence import ProbeFailed, Trial, finding
 from kgen_guard.judge.lab import Lab, values
 from kgen_guard.numerics.budget import THRESHOLD, Truth
 from kgen_guard.ops import patterns
@@ -108,7 +108,12 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
         for name, y in values(lab.truths(probe)).items()
     }
     case = lab.case(probe)
-    observation, _ = lab.subject.call(probe, case, lambda: None, upstream=list(upstream.values()))
+    differentiate = partial(_autograd, lab.op, upstream)
+    try:
+        observation, _ = lab.subject.call(probe, case, lambda: None, upstream=list(upstream.values()))
+    except ProbeFailed:
+        lab.oracle.run(differentiate, case)  # The probe is void if the reference has no backward either.
+        raise
     refs = observation.gradients
     if refs is None:
         raise VoidProbe("the candidate is forward-only")
@@ -116,7 +121,7 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
     length = max(lab.op.reduced_length(probe.sizes), math.isqrt(lab.op.work(probe.sizes)) * 4)
     tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
     thorough = not lab.oracle.is_large(probe)
-    truths = lab.oracle.derive(partial(_autograd, lab.op, upstream), case, tf32, thorough, length)
+    truths = lab.oracle.derive(differentiate, case, tf32, thorough, length)
     paired = lab.subject.counterparts
     gradients: Outputs = {}
     for name, expected in values(truths).items():

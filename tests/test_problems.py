@@ -30,6 +30,7 @@ REFERENCES = {
     "positive domain": problem("return x.sqrt() + x.log()"),
     "draws in its forward pass": problem("return x + torch.randn(x.shape, device=x.device).to(x.dtype) * torch.rand_like(x)"),
     "indices": problem("return x.argmax(1)"),
+    "no backward": problem("return x.exp().add_(1)"),
     "in place": problem("return torch.relu_(x)"),
     "batch norm": problem("return self.norm(x).tanh()", layers="self.norm = nn.BatchNorm2d(width)", **IMAGES),
     "dropout": problem("return self.drop(x).softmax(1)", layers="self.drop = nn.Dropout(0.3)"),

@@ -99,8 +99,8 @@ class TaskSet:
         if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):
             problem, problem_path = self._text(fields, _PROBLEM_FIELDS, "problem")
             return replace(task, problem=problem, problem_path=problem_path)
-        check_name(str(op))
-        return replace(task, op=op)
+        check_name(name := str(op).strip())
+        return replace(task, op=name)
 
     def _text(self, fields: dict[str, Any], keys: tuple[str, ...], what: str) -> tuple[str, Path | None]:
         """Source text, or under `kernel_path` or `problem_path`, a path relative to the JSONL file."""
