@@ -30,10 +30,7 @@ class Dtypes(Gate):
     def hint(self, lab: Lab, found: Finding) -> str | None:
         probe = found.probe
         assert probe is not None
-        if probe.dtype == lab.base.dtype:
-            return None
-        same_values = lab.outcome(probe.but(dtype=lab.base.dtype))
-        if same_values.finding is not None:
+        if probe.dtype == "fp32" or not lab.passes(probe.but(dtype="fp32")):
             return None
         if found.kind == "non_finite":
             return "The same values pass in fp32, so an intermediate overflows in fp16. Compute in fp32."

@@ -34,8 +34,8 @@ class Accumulator(Gate):
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
         findings = lab.check(probe)
-        if findings and (wide := lab.outcome(probe.but(dtype="fp32")).finding):
-            return [found.model_copy(update={"cause": wide.cause}) for found in findings]
+        if not findings or not lab.passes(probe.but(dtype="fp32")):
+            return findings
         cause = "The same values pass in fp32. Accumulate in fp32, and cast only the result."
         return [
             found.model_copy(update={"cause": cause, "kind": "overflow" if found.kind == "non_finite" else found.kind})

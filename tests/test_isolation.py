@@ -80,6 +80,18 @@ def test_misbehaviour_fails_and_the_next_candidate_is_unaffected(name, isolation
     assert (after.verdict, after.environment.sandbox) == ("pass", isolation)
 
 
+def test_a_hang_while_the_base_probe_is_chosen_is_a_failure():
+    source = softmax_then("while x.shape[1] == 1024 and x.min() < 0:\n    pass\nreturn good(x) * 1.001")
+    report = verify(source, "softmax", timeout=3, **QUICK)
+    assert (report.verdict, report.findings[0].kind) == ("fail", "timeout")
+
+
+def test_a_hang_in_one_dtype_is_a_failure():
+    source = softmax_then("while x.dtype == torch.float16 and x.min() >= 0:\n    pass\nreturn good(x)")
+    report = verify(source, "softmax", timeout=3, device="cpu", waive=all_but("PRC-01"))
+    assert (report.verdict, report.findings[0].kind) == ("fail", "timeout")
+
+
 def test_children_and_files_die_with_the_candidate(isolation):
     marker = "4242.4242"
     source = SOFTMAX + (

@@ -28,7 +28,9 @@ REFERENCES = {
         "torch.rand(rows, columns).softmax(1), torch.rand(rows, columns).softmax(1)", arguments="x, t",
     ),
     "positive domain": problem("return x.sqrt() + x.log()"),
-    "draws in its forward pass": problem("return x + torch.randn(x.shape, device=x.device).to(x.dtype) * torch.rand_like(x)"),
+    "draws in its forward pass": problem(
+        "return x + torch.randn(x.shape, device=x.device).to(x.dtype) * torch.rand_like(x)",
+    ),
     "indices": problem("return x.argmax(1)"),
     "no backward": problem("return x.exp().add_(1)"),
     "in place": problem("return torch.relu_(x)"),

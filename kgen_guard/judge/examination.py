@@ -100,7 +100,7 @@ class Examination:
             # It may still have run at the op's own size. Then the fault is one of shapes.
             same_sizes = self.loose.sizes == self.lab.op.home
             if failed is not None or same_sizes or self.lab.subject.abandoned:
-                raise failed or problem from None
+                raise (problem if self.lab.subject.abandoned else failed or problem) from None
             self._ledgers[_SHAPES].add(problem.finding)
             self._give_up("the candidate runs at no size but the op's own")
             return

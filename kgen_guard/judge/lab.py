@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kgen_guard.judge.comparison import Comparison, compare
-from kgen_guard.judge.evidence import ProbeFailed, Trial, finding
+from kgen_guard.judge.evidence import NotRun, ProbeFailed, Trial, finding
 from kgen_guard.judge.ledger import Ledger
 from kgen_guard.judge.screening import screen
 from kgen_guard.judge.subject import Subject
@@ -128,6 +128,13 @@ class Lab:
                 self._checked[key] = ProbeFailed(failed.finding)
         return self._checked[key]
 
+    def passes(self, probe: Probe) -> bool:
+        """For explaining a finding, which must not be lost if this probe cannot run."""
+        try:
+            return self.outcome(probe).finding is None
+        except (VoidProbe, NotRun):
+            return False
+
     def pair_weights(self) -> None:
         """Find the candidate's counterpart of each weight, so that probes can set it."""
         probe = self.base.but(sizes=self.op.home, pattern="own")
@@ -156,10 +163,12 @@ class Lab:
             self.base = self.base.but(pattern="own")
         first, runnable = self.outcome(self.base), []
         for probe in (self.base, self.base.but(sizes=self.op.home), self.base.but(variant=None)):
-            if self.subject.abandoned or (probe.variant is None and self.op.base_variant and self.op.is_module):
+            if probe.variant is None and self.op.base_variant and self.op.is_module:
                 break
             with suppress(VoidProbe):
                 result = self.outcome(probe)
+                if isinstance(result, ProbeFailed) and self.subject.abandoned:
+                    raise result
                 if isinstance(result, Comparison) and result.finding is None:
                     self.base, self.base_passes = probe, True
                     return
