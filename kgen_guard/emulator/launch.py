@@ -103,14 +103,13 @@ class Emulator:
             group = pending.pop()
             ids = np.unravel_index(group, self.builder.grid, order="F")
             self.builder.program_ids = tuple(axis.astype(np.int32) for axis in ids)
+            self.builder.memory.begin(undoable=len(group) > 1)
             try:
                 body()
             except Divergence as split:
                 self.builder.memory.roll_back()
                 _, firsts = np.unique(split.keys, return_index=True)
                 pending += [group[split.keys == split.keys[first]] for first in sorted(firsts, reverse=True)]
-            else:
-                self.builder.memory.commit()
 
     def _convert(self, value: Any, kind: Any) -> Any:
         """A launch argument as the kernel sees it. `kind` is its type in the compiled signature."""

@@ -37,7 +37,7 @@ class Memory:
     def __init__(self, buffers: Iterable[Buffer], report: Callable[[str], None]) -> None:
         self._buffers = [buffer for buffer in buffers if buffer.size]
         self._report = report
-        self._undo: list[tuple[Array, Array, Array]] = []
+        self._before: dict[tuple[int, int], tuple[Array, Array]] | None = None
 
     def load(self, pointers: Array, mask: Array | None, other: Array | None, dtype: np.dtype[Any]) -> Array:
         shape = _common_shape(pointers, mask, other)
@@ -49,7 +49,7 @@ class Memory:
     def store(self, pointers: Array, mask: Array | None, data: Array) -> None:
         shape = _common_shape(pointers, mask, data)
         for cells, index, lanes in self._resolve("store", pointers, mask, shape, data.dtype):
-            self._undo.append((cells, index, cells[index]))
+            self._save(cells)
             cells[index] = np.broadcast_to(data, shape)[lanes]
 
     def update(self, pointers: Array, mask: Array | None, combine: Callable[..., Array], *data: Array) -> Array:
@@ -58,7 +58,7 @@ class Memory:
         result = np.zeros(shape, data[0].dtype)
         for cells, places, lanes in self._resolve("atomic", pointers, mask, shape, result.dtype):
             index = places.ravel()
-            self._undo.append((cells, index, cells[index]))
+            self._save(cells)
             operands = [np.broadcast_to(operand, shape)[lanes].ravel() for operand in data]
             old = np.empty(index.size, result.dtype)
             for turn in _turns(index):
@@ -67,13 +67,18 @@ class Memory:
             result[lanes] = old.reshape(places.shape)
         return result
 
-    def commit(self) -> None:
-        self._undo.clear()
+    def begin(self, undoable: bool) -> None:
+        self._before = {} if undoable else None
 
     def roll_back(self) -> None:
-        while self._undo:
-            cells, index, old = self._undo.pop()
-            cells[index] = old
+        """Restore every buffer to what it held at `begin`. Latest first, in case two overlap."""
+        for cells, old in reversed((self._before or {}).values()):
+            cells[:] = old
+
+    def _save(self, cells: Array) -> None:
+        """A copy of each buffer, unlike a log of stores, stays small however long a kernel loops."""
+        if self._before is not None and (key := (cells.ctypes.data, cells.nbytes)) not in self._before:
+            self._before[key] = (cells, cells.copy())
 
     def _resolve(
         self, action: str, pointers: Array, mask: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]
