@@ -44,8 +44,10 @@ class Lab:
     @property
     def operands(self) -> list[str]:
         """The floating inputs that are present in the base probe."""
-        case = self.case(self.base)
-        return [name for name in self.op.operands() if self.op.is_module or name in case.inputs]
+        if self.op.is_module:
+            return list(self.op.operands())
+        given = self.case(self.base).inputs
+        return [name for name in self.op.operands() if name in given]
 
     @property
     def unconstrained(self) -> list[str]:
