@@ -1,5 +1,6 @@
 """A candidate that misbehaves costs only itself."""
 
+import os
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 from kernels import SOFTMAX, all_but, edited, softmax_then
 
 from kgen_guard import verify
-from kgen_guard.runner import pool, sandbox
+from kgen_guard.runner import arena, pool, sandbox
 
 QUICK = {"waive": all_but("CMP-01"), "device": "cpu"}
 FORGED = """
@@ -176,3 +177,14 @@ def test_an_illegal_access_costs_only_that_candidate():
     assert report.findings[0].kind == "crash"
     assert "illegal memory access" in report.findings[0].message
     assert verify(SOFTMAX, "softmax", device="cuda", checks="loose").passed
+
+
+def test_the_arena_is_sealed_even_where_python_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    descriptor = arena.create()
+    try:
+        assert not os.get_inheritable(descriptor)
+        with pytest.raises(PermissionError):
+            os.ftruncate(descriptor, 0)
+    finally:
+        os.close(descriptor)

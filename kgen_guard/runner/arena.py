@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import io
 import math
@@ -18,15 +19,19 @@ from kgen_guard.runner.protocol import TensorRef
 CAPACITY = 2**37
 """Address space only. Pages exist once they are written."""
 _ALIGNMENT = 64
+# Linux's own numbers: conda builds Python against headers too old for `os.memfd_create` and the seals.
+_CLOEXEC_AND_SEALABLE, _ADD_SEALS, _SEAL_SIZE_AND_SEALS = 0b11, 1033, 0b111
 _NAMES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128"
 DTYPES: dict[str, torch.dtype] = {f"torch.{name}": getattr(torch, name) for name in _NAMES.split()}
 
 
 def create() -> int:
     """A new arena's descriptor. It is sealed, so that a worker cannot shrink it under the judge."""
-    descriptor = os.memfd_create("kgen-guard-arena", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kgen-guard-arena", _CLOEXEC_AND_SEALABLE)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, CAPACITY)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SIZE_AND_SEALS)
     return descriptor
 
 
