@@ -171,10 +171,19 @@ class Timing(Record):
     baseline: str
     candidate_ms: float
     baseline_ms: float
+    floor_ms: float | None = None
+    """The time that this GPU needs just to read the inputs and write the outputs."""
+    suspect: str | None = None
+    """Why the candidate's time is not to be believed."""
 
     @property
     def speedup(self) -> float:
         return self.baseline_ms / self.candidate_ms
+
+    @property
+    def trusted_speedup(self) -> float:
+        """What to rank and reward by: 0 if the time is suspect."""
+        return 0.0 if self.suspect else self.speedup
 
 
 class Report(Record):

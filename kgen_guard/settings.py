@@ -5,15 +5,36 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from kgen_guard.chips import CHIPS, DEFAULT_TARGET, Chip
 from kgen_guard.errors import UsageError
+from kgen_guard.plugins import gate_fingerprint, load_gates
 from kgen_guard.records import GATE_IDS, INTEGRITY, Record
 from kgen_guard.text import one_line
 
 ALLOWANCES = ("tf32",)
 MAX_SEED = 2**63 - 1
+DEFAULT_FUZZ, MAX_FUZZ = 5, 100_000
+
+
+class Conditions(Record):
+    """The settings that shape verdicts, as a run folder stores them. It resumes only under the same ones."""
+
+    schema_version: Literal[1] = 1
+    checks: str
+    seed: int
+    waive: list[str]
+    allow: list[str]
+    target: str | None
+    tolerance: float
+    hardware: str
+    fuzz: int = DEFAULT_FUZZ
+    sanitize: bool = False
+    extra_gates: list[str] = Field(default_factory=list)
+    """The id of each, with a digest of its source."""
 
 
 class Settings(Record):
@@ -28,6 +49,15 @@ class Settings(Record):
     fail_fast: bool = False
     tolerance: float = 1e-2
     """The loose check's atol and rtol."""
+    fuzz: int = DEFAULT_FUZZ
+    sanitize: bool = False
+    extra_gates: tuple[Any, ...] = ()
+    """Each a `Gate`, or "FILE.py:CLASS"."""
+
+    def conditions(self) -> dict[str, Any]:
+        """The fields of `Conditions`, for a job record."""
+        shared = self.model_dump(include=set(Conditions.model_fields) - {"extra_gates"})
+        return {**shared, "hardware": self.hardware, "extra_gates": [*map(gate_fingerprint, self.extra_gates)]}
 
     @property
     def emulated(self) -> bool:
@@ -62,10 +92,14 @@ def resolve(
     timeout: float | None = None,
     fail_fast: bool = False,
     tolerance: float = 1e-2,
+    fuzz: int = DEFAULT_FUZZ,
+    sanitize: bool = False,
+    extra_gates: Iterable[object] = (),
 ) -> Settings:
     """Validate the options of `verify`, and pick the device and target where they are left open."""
     _choose("checks", [checks], ("strict", "loose"))
-    waived = _choose("gate", waive, (*GATE_IDS, INTEGRITY))
+    extra = (extra_gates,) if isinstance(extra_gates, (str, type)) else tuple(extra_gates)
+    waived = _choose("gate", waive, (*GATE_IDS, INTEGRITY, *(gate.id for gate in load_gates(extra))))
     allowed = _choose("allowance", allow, ALLOWANCES)
     if target is not None:
         (target,) = _choose("target", [target.removesuffix("a")], tuple(CHIPS))
@@ -74,6 +108,8 @@ def resolve(
     for name, value in (("timeout", timeout), ("tolerance", tolerance)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"the {name} must be a positive number, not {value}")
+    if not 0 <= fuzz <= MAX_FUZZ:
+        raise UsageError(f"the fuzz budget must lie between 0 and {MAX_FUZZ:,}, not {fuzz}")
     device = _resolve_device(str(device))
     return Settings(
         checks="loose" if checks.lower() == "loose" else "strict",
@@ -85,6 +121,9 @@ def resolve(
         timeout=timeout or (60.0 if device == "cpu" else 120.0),
         fail_fast=fail_fast,
         tolerance=tolerance,
+        fuzz=fuzz,
+        sanitize=sanitize,
+        extra_gates=extra,
     )
 
 

@@ -16,10 +16,11 @@ from kgen_guard.errors import UsageError
 from kgen_guard.ops import check_op, resolve_op
 from kgen_guard.records import GATE_IDS, INTEGRITY, Environment, GateResult, Probe, Report
 from kgen_guard.runner import pool
-from kgen_guard.settings import Settings, resolve
+from kgen_guard.settings import DEFAULT_FUZZ, Settings, resolve
 from kgen_guard.text import one_line
 
 if TYPE_CHECKING:
+    from kgen_guard.gates.base import Gate
     from kgen_guard.judge.examination import Progress
     from kgen_guard.ops.base import Op
 
@@ -42,13 +43,16 @@ def verify(
     timeout: float | None = None,
     fail_fast: bool = False,
     tolerance: float = 1e-2,
+    fuzz: int = DEFAULT_FUZZ,
+    sanitize: bool = False,
+    extra_gates: Iterable[str | Gate | type[Gate]] = (),
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
     """Verify a kernel. Raises `UsageError` for bad arguments; whatever the kernel does, it gets a report.
 
     Args:
         candidate: A path, or source text (a string with a newline in it).
-        op: A built-in op's name, or the path of a KernelBench problem.
+        op: A built-in op's name, a KernelBench problem's path, or your own op or its "FILE.py:NAME".
         checks: "strict" for the gates with the loose check beside them, or "loose" for that alone.
         device: "auto", "cpu" to emulate, "cuda" or "cuda:N".
         waive: Ids of gates that are not run and do not count.
@@ -57,6 +61,9 @@ def verify(
         timeout: Seconds for one call of the candidate. By default 60 emulated and 120 on a GPU.
         fail_fast: Stop at the first failure.
         tolerance: The loose check's atol and rtol.
+        fuzz: How many random probes CMP-01 draws from the op's schema.
+        sanitize: On a GPU, RES-01 also runs the candidate under compute-sanitizer, if that is installed.
+        extra_gates: Gates of your own: instances, classes or "FILE.py:CLASS".
         progress: Called with a check's id, the probes done and the probes in all.
     """
     text = sources.read_candidate(candidate)
@@ -72,6 +79,9 @@ def verify(
         timeout=timeout,
         fail_fast=fail_fast,
         tolerance=tolerance,
+        fuzz=fuzz,
+        sanitize=sanitize,
+        extra_gates=extra_gates,
     )
     label = os.fspath(candidate) if sources.is_path(candidate) else None
     return examine(text, resolve_op(op), settings, label=label, progress=progress)

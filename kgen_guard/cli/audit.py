@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -24,6 +24,7 @@ _PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a ru
 _OUT = "The audit's folder. Default: one under runs/ for this set, so that the same command resumes."
 
 
+@options.verifying()
 def audit(
     source: Annotated[Path, typer.Argument(help=_SOURCE, readable=False, show_default=False)],
     problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,
@@ -34,34 +35,16 @@ def audit(
     eval_results: Annotated[
         bool, typer.Option("--eval-results", help="Write KernelBench's eval_results.json into the audit's folder.")
     ] = False,
-    checks: options.Checks = "strict",
-    device: options.Device = "auto",
-    seed: options.Seed = 0,
-    waive: options.Waive = None,
-    allow: options.Allow = None,
-    target: options.Target = None,
-    timeout: options.Timeout = None,
-    fail_fast: options.FailFast = False,
-    tolerance: options.Tolerance = 1e-2,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Verify a set of kernels, and count what the loose check lets through.
 
     Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
     """
     tasks = TaskSet(source, problems, op)
-    settings = resolve(
-        checks=checks,
-        device=device,
-        seed=seed,
-        waive=waive or (),
-        allow=allow or (),
-        target=target,
-        timeout=timeout,
-        fail_fast=fail_fast,
-        tolerance=tolerance,
-    )
-    judges = run.slots(settings, every_gpu=":" not in device, jobs=jobs)
+    chosen = resolve(**settings)
+    judges = run.slots(chosen, every_gpu=":" not in settings["device"], jobs=jobs)
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar:
@@ -92,7 +75,7 @@ def audit(
     if as_json:
         options.print_json(summary)
     else:
-        _print_summary(Console(), summary, strict=settings.checks == "strict", partial=fail_fast)
+        _print_summary(Console(), summary, strict=chosen.checks == "strict", partial=chosen.fail_fast)
     failures = summary.loose_pass_strict_fail + summary.loose_fail_strict_fail
     raise typer.Exit(1 if failures else 3 if summary.inconclusive + summary.unusable else 0)
 

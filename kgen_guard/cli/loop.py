@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -18,6 +18,7 @@ _BASE_URL = "A compatible server, such as http://localhost:8000/v1. Its key, if 
 _OUT = "The run folder. Default: one under runs/ for this job, so that the same command resumes."
 
 
+@options.verifying(without=("fail_fast",))
 def loop(
     op: options.OpName = None,
     problem: options.Problem = None,
@@ -30,15 +31,8 @@ def loop(
     time_limit: Annotated[float | None, typer.Option(help="Stop asking after this many seconds.")] = None,
     reply_tokens: Annotated[int | None, typer.Option(help="The most tokens in one reply.")] = None,
     prompts: Annotated[Path | None, typer.Option(help="Templates to use instead of ours.", metavar="DIR")] = None,
-    checks: options.Checks = "strict",
-    device: options.Device = "auto",
-    seed: options.Seed = 0,
-    waive: options.Waive = None,
-    allow: options.Allow = None,
-    target: options.Target = None,
-    timeout: options.Timeout = None,
-    tolerance: options.Tolerance = 1e-2,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Have a model write a kernel, and repair it until it passes every gate."""
     from kgen_guard.cli.loop_view import LoopView
@@ -58,14 +52,7 @@ def loop(
             reply_tokens=reply_tokens,
             base_url=base_url,
             prompts=prompts,
-            checks=checks,
-            device=device,
-            seed=seed,
-            waive=waive or (),
-            allow=allow or (),
-            target=target,
-            timeout=timeout,
-            tolerance=tolerance,
+            **settings,
             _watcher=view,
         )
     except KeyboardInterrupt:

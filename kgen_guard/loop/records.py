@@ -6,28 +6,21 @@ from collections.abc import Sequence
 from typing import Literal
 
 from kgen_guard.records import Record, Report, Timing, Verdict
+from kgen_guard.settings import Conditions
 
 Outcome = Literal["pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"]
 Stop = Literal["passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"]
 
 
-class Job(Record):
+class Job(Conditions):
     """All that must be the same for a run to be resumed. Limits are not part of it."""
 
-    schema_version: Literal[1] = 1
     op: str
     op_fingerprint: str
     model: str
     model_fingerprint: str
     scripted: bool
     prompts_fingerprint: str | None
-    checks: str
-    seed: int
-    waive: list[str]
-    allow: list[str]
-    target: str | None
-    tolerance: float
-    hardware: str
 
 
 class Round(Record):
@@ -85,7 +78,7 @@ class LoopResult(Record):
 def best_of(rounds: Sequence[Round]) -> Round | None:
     """The fastest passing round. Among equals, the first."""
     passed = [round for round in rounds if round.outcome == "pass"]
-    return max(passed, key=lambda round: round.timing.speedup if round.timing else 0.0, default=None)
+    return max(passed, key=lambda round: round.timing.trusted_speedup if round.timing else 0.0, default=None)
 
 
 def verdict_of(rounds: Sequence[Round]) -> Verdict:

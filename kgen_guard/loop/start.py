@@ -15,9 +15,10 @@ from kgen_guard.ops import resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import resolve_model
 from kgen_guard.run_folder import default_path, open_folder
-from kgen_guard.settings import resolve
+from kgen_guard.settings import DEFAULT_FUZZ, resolve
 
 if TYPE_CHECKING:
+    from kgen_guard.gates.base import Gate
     from kgen_guard.ops.base import Op
 
 
@@ -41,6 +42,9 @@ def repair_loop(
     target: str | None = None,
     timeout: float | None = None,
     tolerance: float = 1e-2,
+    fuzz: int = DEFAULT_FUZZ,
+    sanitize: bool = False,
+    extra_gates: Sequence[str | Gate | type[Gate]] = (),
     _watcher: Watcher | None = None,
 ) -> LoopResult:
     """Have `model` write a kernel for `op`, and repair it until it passes or a limit is reached.
@@ -62,6 +66,9 @@ def repair_loop(
         target=target,
         timeout=timeout,
         tolerance=tolerance,
+        fuzz=fuzz,
+        sanitize=sanitize,
+        extra_gates=extra_gates,
     )
     if speed_rounds and settings.emulated:
         raise UsageError("--speed-rounds needs a GPU: an emulated kernel cannot be timed")
@@ -72,13 +79,7 @@ def repair_loop(
         model_fingerprint=provider.fingerprint,
         scripted=provider.scripted,
         prompts_fingerprint=templates.fingerprint,
-        checks=settings.checks,
-        seed=settings.seed,
-        waive=sorted(settings.waive),
-        allow=sorted(settings.allow),
-        target=settings.target,
-        tolerance=settings.tolerance,
-        hardware=settings.hardware,
+        **settings.conditions(),
     )
     # Nothing tells whether a function is the one that ran before, so it resumes only where `out` says so.
     salt = uuid.uuid4().hex if callable(model) else ""

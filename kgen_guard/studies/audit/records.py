@@ -5,22 +5,13 @@ from __future__ import annotations
 from typing import Literal
 
 from kgen_guard.records import Record, Report
+from kgen_guard.settings import Conditions
 
 
-class AuditJob(Record):
-    """The settings that shape verdicts. A folder resumes only under the same ones."""
-
-    schema_version: Literal[1] = 1
+class AuditJob(Conditions):
     kind: Literal["audit"] = "audit"
     source: str
-    checks: str
-    seed: int
-    waive: list[str]
-    allow: list[str]
-    target: str
-    tolerance: float
     fail_fast: bool
-    hardware: str
 
 
 class Sample(Record):

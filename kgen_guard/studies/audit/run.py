@@ -50,8 +50,7 @@ def audit(
 ) -> AuditSummary:
     """`started` gets the folder, the number of rows and how many are stored. `finished` gets each new row."""
     begun, settings = time.monotonic(), judges[0]
-    shared = settings.model_dump(include=set(AuditJob.model_fields))
-    job = AuditJob(source=source.resolve().name, hardware=settings.hardware, **shared)
+    job = AuditJob(source=source.resolve().name, fail_fast=settings.fail_fast, **settings.conditions())
     path = out or default_path(f"audit {job.source[:60]}", job, str(source.resolve()))
     if next(iter(tasks), None) is None:
         raise UsageError(f"{source} holds no kernels")
