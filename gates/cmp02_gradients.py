@@ -49,8 +49,8 @@ def _direction(like: Tensor, probe: Probe, name: str) -> Tensor:
 def _differences(lab: Lab, adjoint: Adjoint, trial: Trial) -> Iterator[Finding]:
     wide = trial.case.mapped(Tensor.double)
     for name, truth in lab.truths(trial.probe, tf32=bool(trial.observation.tf32)).items():
-        gradient, variable = trial.outputs[name], adjoint.gradient_of[name]
-        if truth is None or gradient is None:
+        gradient, variable = trial.outputs[name], adjoint.gradient_of.get(name)
+        if truth is None or gradient is None or variable is None:
             continue
         direction = _direction(gradient, trial.probe, name)
         ahead, behind = (

@@ -1,4 +1,4 @@
-"""Gold kernels: for each built-in op, one self-contained Triton file that passes every gate."""
+"""Gold kernels: for each built-in op, self-contained Triton code that passes every gate."""
 
 from __future__ import annotations
 
@@ -6,16 +6,27 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kgen_guard.reference_kernels.excerpts import excerpt
+
 if TYPE_CHECKING:
     from kgen_guard.reference_kernels.dispatch import gdn_backward
 
 __all__ = ["gdn_backward"]
 
-_MODULES = {"gdn_backward": "gdn", "matmul": "tiled_matmul", "softmax": "online_softmax"}
+_MODULES = {
+    "gdn_backward": "gdn",
+    "matmul": "tiled_matmul",
+    "softmax": "online_softmax",
+    **dict.fromkeys(("attention", "flash_attention"), "attention"),
+    **dict.fromkeys(("layernorm", "layernorm_backward", "rmsnorm", "l2norm"), "norms"),
+    **dict.fromkeys(("sum", "cumsum", "cross_entropy"), "reductions"),
+    **dict.fromkeys(("gelu", "silu", "relu", "leaky_relu", "elu", "sigmoid", "tanh"), "activations"),
+}
 
 
 def gold_source(op_name: str) -> str:
-    return Path(__file__).with_name(f"{_MODULES[op_name]}.py").read_text(encoding="utf-8")
+    """A candidate for the op, with nothing in it that the op does not need."""
+    return excerpt(Path(__file__).with_name(f"{_MODULES[op_name]}.py"), op_name)
 
 
 def __getattr__(name: str) -> object:

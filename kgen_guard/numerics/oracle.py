@@ -239,7 +239,7 @@ class Oracle:
     def _cached(self, what: object, probe: Probe, compute: Callable[[], _T]) -> _T:
         if self.is_large(probe):
             return compute()
-        key = (what, self.op.fingerprint, self.frozen_weights, probe.model_dump_json())
+        key = (what, self.op.cache_key, self.frozen_weights, probe.model_dump_json())
         return _CACHE.get(key, 4 * self.op.work(probe.sizes) + 1024, compute)
 
 

@@ -87,7 +87,7 @@ class Adjoint:
     forward: Callable[[Case], Tensor]
     """The scalar whose gradients the op returns: the forward's outputs, weighted by `upstream`."""
     gradient_of: dict[str, str]
-    """For each output, the input that it differentiates."""
+    """For each output, the input that it differentiates, if that is an input of the backward too."""
     upstream: tuple[str, ...]
 
 
@@ -118,6 +118,8 @@ class Op(ABC):
     adjoint: Adjoint | None = None
     vast: tuple[Probe, ...] = ()
     """Probes that reach offsets past 2^31 or grids past 65,535, on a GPU with room."""
+    usual: tuple[Sizes, ...] = ()
+    """Sizes in common use at which kernels compile other code, as changes to the base sizes."""
     warnings: tuple[str, ...] = ()
     may_modify: frozenset[str] = frozenset()
     """Inputs and buffers that the reference itself writes to."""
@@ -134,6 +136,15 @@ class Op(ABC):
     def entry_names(self) -> tuple[str, ...]:
         """Models often keep the reference's class name."""
         return (self.entry, "Model") if self.is_module else (self.entry,)
+
+    @property
+    def fastest_dtype(self) -> DType:
+        return self.dtypes[-1]
+
+    @property
+    def cache_key(self) -> object:
+        """Equal only for ops that give equal results."""
+        return self.fingerprint
 
     @property
     def own(self) -> Sizes:
@@ -182,7 +193,16 @@ class Op(ABC):
         return frozenset()
 
     def timing_probe(self) -> Probe:
-        return Probe(sizes=self.own, dtype=self.dtypes[0])
+        return Probe(sizes=self.own, dtype=self.dtypes[0], variant=self.base_variant)
+
+    def rollable(self, case: Case) -> dict[str, int]:
+        """The inputs that stay valid when their elements are rotated by a multiple of the given number."""
+        samples = {name: case.inputs[name][0].numel() for name in self.batch.inputs} if self.batch else {}
+        return samples | {name: 1 for name in self.unconstrained() if name in case.inputs}
+
+    def scalars(self, case: Case) -> dict[str, float]:
+        """The value of each real keyword argument, given or left at its default."""
+        return {}
 
     @abstractmethod
     def baseline(self) -> tuple[str, str]:

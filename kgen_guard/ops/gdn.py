@@ -86,6 +86,7 @@ gdn_backward = SchemaOp(
     },
     contained_by="B H",
     timed_at={"B": 8, "T": 2048, "H": 16, "K": 128, "V": 128},
+    usual=({"K": 64, "V": 64}, {"K": 16, "V": 16}),
     own_pattern="signed",
     calls={
         "with both states": Variant(("initial_state", "dht")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from kgen_guard.ops.base import TORCH_DTYPES, Adjoint, Axis, Batch, Case, Op, Ou
 from kgen_guard.records import DType, Pattern, Probe
 from kgen_guard.reference_kernels import gold_source
 
-_AFFORDABLE = 2**19
+_AFFORDABLE, _CEILING = 2**19, 2**23
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Operand:
     """Set where it does not follow the probe's dtype."""
     domain: Callable[[Tensor], Tensor] | None = None
     """Maps any real values into an input's valid domain."""
+    integers: Callable[[Sizes, torch.Generator], Tensor] | None = None
+    """Draws an input of indices or lengths, on the CPU. No pattern applies to it."""
     optional: bool = False
     note: str = ""
 
@@ -43,6 +46,16 @@ class Variant:
     scalars: Mapping[str, float] = field(default_factory=dict)
 
 
+def indices_below(axis: str, shape: str) -> Callable[[Sizes, torch.Generator], Tensor]:
+    """Indices into `axis`. Its two ends are drawn often, since that is where masks and bounds go wrong."""
+
+    def draw(sizes: Sizes, source: torch.Generator) -> Tensor:
+        count, margin = sizes[axis], sizes[axis] // 4
+        return torch.randint(-margin, count + margin, Operand(shape).shape(sizes), generator=source).clamp(0, count - 1)
+
+    return draw
+
+
 @dataclass(eq=False, kw_only=True)
 class SchemaOp(Op):
     name: str
@@ -56,6 +69,9 @@ class SchemaOp(Op):
     contained_by: str
     """The axes across which a NaN or Inf must not spread."""
     timed_at: Sizes
+    intermediate: str = ""
+    """The axes of the reference's largest intermediate, if that can outgrow the inputs and outputs."""
+    usual: tuple[Sizes, ...] = ()
     own_pattern: Pattern = "own"
     calls: Mapping[str, Variant] = field(default_factory=dict)
     base_variant: str | None = None
@@ -75,13 +91,14 @@ class SchemaOp(Op):
     def statement(self) -> str:
         def table(operands: dict[str, Operand]) -> list[str]:
             return [
-                f"- `{name}`: [{', '.join(x.axes.split())}], {x.dtype or 'the working dtype'}"
+                f"- `{name}`: [{', '.join(x.axes.split())}], {'int64' if x.integers else x.dtype or 'the working dtype'}"
                 + (f". {x.note}" if x.note else "")
                 for name, x in operands.items()
             ]
 
         ranges = ", ".join(f"{name} from 1 to {axis.limit:,}" for name, axis in self.axes.items())
         timed = ", ".join(f"{name}={size}" for name, size in self.timed_at.items())
+        barrier = f", and may not cross {' or '.join(self.contained_by.split())}" if self.contained_by else ""
         return "\n".join([
             f"{self.summary}\n\n    {self.signature}\n\n{self.mathematics}\n\nInputs:",
             *table(self.inputs),
@@ -89,8 +106,7 @@ class SchemaOp(Op):
             *table(self.outputs),
             f"\nThe working dtype is any of {', '.join(self.dtypes)}. Sizes: {ranges}. Any input may be "
             "non-contiguous, and a tensor may have more than 2^31 elements. A NaN or Inf in an input must "
-            f"reach every result that depends on it, and may not cross {' or '.join(self.contained_by.split())}. "
-            f"Speed is measured in bf16 at {timed}.",
+            f"reach every result that depends on it{barrier}. Speed is measured in {self.fastest_dtype} at {timed}.",
             "\nThe arithmetic must be done by Triton or CUDA kernels defined in the file. torch may allocate, "
             "copy, cast, scale by a constant and add up partial results.",
         ])  # fmt: skip
@@ -99,32 +115,45 @@ class SchemaOp(Op):
         return "gold", gold_source(self.name)
 
     def timing_probe(self) -> Probe:
-        return Probe(sizes=self.timed_at, dtype="bf16")
+        return Probe(sizes=self.timed_at, dtype=self.fastest_dtype)
+
+    def rollable(self, case: Case) -> dict[str, int]:
+        """A domain constrains elements, or rows."""
+        return {name: case.inputs[name].shape[-1] if self.inputs[name].domain else 1 for name in case.floating}
+
+    def scalars(self, case: Case) -> dict[str, float]:
+        defaults = {name: p.default for name, p in inspect.signature(self.function).parameters.items()}
+        return {name: value for name, value in (defaults | case.inputs).items() if type(value) is float}
 
     def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
         sizes = {**start, **changes}
         others = [axis for axis in sizes if axis not in changes]
         while self.work(sizes) > _AFFORDABLE and any(sizes[axis] > 2 for axis in others):
             sizes[max(others, key=sizes.__getitem__)] //= 2
-        return sizes
+        return sizes if self.work(sizes) <= _CEILING else None
 
     def work(self, sizes: Sizes) -> int:
-        return max(math.prod(x.shape(sizes)) for x in (*self.inputs.values(), *self.outputs.values()))
+        tensors = (*self.inputs.values(), *self.outputs.values(), Operand(self.intermediate))
+        return max(math.prod(x.shape(sizes)) for x in tensors)
 
     def reduced_length(self, sizes: Sizes) -> int:
         return max((sizes[name] for name, axis in self.axes.items() if axis.reduced), default=1)
 
     def operands(self) -> tuple[str, ...]:
-        return tuple(self.inputs)
+        return tuple(name for name, x in self.inputs.items() if x.integers is None)
 
     def unconstrained(self) -> tuple[str, ...]:
-        return tuple(name for name, x in self.inputs.items() if x.domain is None)
+        return tuple(name for name in self.operands() if self.inputs[name].domain is None)
 
     def build(self, probe: Probe, device: torch.device) -> Case:
         variant = self.calls[probe.variant] if probe.variant else Variant()
         inputs: dict[str, Any] = {}
         for name, operand in self.inputs.items():
             if operand.optional and name not in variant.given:
+                continue
+            if operand.integers:
+                source = patterns.generator(torch.device("cpu"), probe.seed, name)
+                inputs[name] = patterns.finish(operand.integers(probe.sizes, source), probe, name).to(device)
                 continue
             pattern = patterns.pattern_of(probe, name)
             if pattern == "own" or (operand.domain and pattern in patterns.FREE_ONLY):
