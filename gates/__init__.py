@@ -1,5 +1,7 @@
 """The twelve gates, with the ids of arXiv 2608.12700 and 2604.22032, and the integrity check beside them."""
 
+from collections.abc import Sequence
+
 from kgen_guard.errors import UsageError
 from kgen_guard.gates.base import Gate
 from kgen_guard.gates.cmp01_values import Values
@@ -24,8 +26,8 @@ GATES: tuple[Gate, ...] = (
 INTEGRITY_CHECK: Gate = Integrity()
 
 
-def by_id(gate_id: str) -> Gate:
-    known = (*GATES, INTEGRITY_CHECK)
+def by_id(gate_id: str, extra: Sequence[Gate] = ()) -> Gate:
+    known = (*GATES, INTEGRITY_CHECK, *extra)
     for gate in known:
         if gate.id.lower() == gate_id.lower():
             return gate

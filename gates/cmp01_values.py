@@ -1,22 +1,18 @@
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 
 from kgen_guard.gates.base import Gate, pattern_hint
+from kgen_guard.judge.fuzzing import VALUES
 from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Pattern, Probe
-
-_PATTERNS: tuple[Pattern, ...] = (
-    "own", "negative", "positive", "large", "shifted", "small", "zero", "sparse", "spiky", "huge",
-)  # fmt: skip
-_FUZZ_PROBES = 3
+from kgen_guard.records import Finding, Probe
 
 
 class Values(Gate):
     """The op's own inputs at its own size. Then signed, negative, positive, large, shifted, small, zero,
     sparse, spiky and huge values; each input alone large and zero; every way of calling the op; weights
-    moved off their defaults; seeded fuzz; and each autotune config.
+    moved off their defaults; and each autotune config, in each declared dtype and with partial tiles. If
+    no gate finds anything, seeded fuzz follows.
     """
 
     id = "CMP-01"
@@ -32,15 +28,12 @@ class Values(Gate):
             yield base.but(variant=variant, moved_weights=bool(lab.subject.counterparts))
         if len(lab.operands) > 1:
             yield from (base.but(pattern=p, target=name) for p in ("large", "zero") for name in lab.operands)
-        yield from (base.but(pattern=pattern) for pattern in (*_PATTERNS, *op.extra_patterns))
-        fuzz = random.Random(base.seed)
-        for _ in range(_FUZZ_PROBES):
-            target = fuzz.choice([None, *lab.operands])
-            yield base.but(seed=fuzz.getrandbits(31), pattern=fuzz.choice(_PATTERNS), target=target)
+        yield from (base.but(pattern=pattern) for pattern in (*VALUES, *op.extra_patterns))
         own = base.but(sizes=op.home, pattern="own", variant=op.base_variant if op.is_module else None)
         yield own
         if lab.autotune_configs > 1:
-            yield from (own.but(pattern=base.pattern, config=number) for number in range(lab.autotune_configs))
+            for place in _for_each_config(lab, own.but(pattern=base.pattern)):
+                yield from (place.but(config=number) for number in range(lab.autotune_configs))
         if not lab.settings.emulated:
             yield own.but(sizes=op.own)
 
@@ -49,8 +42,8 @@ class Values(Gate):
         assert probe is not None
         if probe.config is not None:
             return (
-                "It fails under the autotuner: the grid must follow each config's block sizes, and a kernel that "
-                "accumulates or works in place needs reset_to_zero or restore_value."
+                f"It fails under autotune config {probe.config}, counting from 0: the grid must follow each config's "
+                "block sizes, and a kernel that accumulates or works in place needs reset_to_zero or restore_value."
             )
         if probe.variant != lab.base.variant and probe.pattern == lab.base.pattern:
             return f"It fails when called {probe.variant or 'without the optional arguments'}."
@@ -59,3 +52,13 @@ class Values(Gate):
         if probe.sizes != lab.base.sizes:
             return "It is right at a small size and wrong at a larger one: look at what spans several tiles."
         return pattern_hint(lab, found)
+
+
+def _for_each_config(lab: Lab, own: Probe) -> Iterator[Probe]:
+    op = lab.op
+    yield from (own.but(dtype=dtype) for dtype in op.dtypes)
+    # Sizes that still divide by 16 run the same compiled code, but leave any larger tile partly empty.
+    if sizes := op.resized(own.sizes, {name: size - 16 for name, size in own.sizes.items() if size % 32 == 0}):
+        yield own.but(sizes=sizes)
+    for changes in op.usual:
+        yield from lab.resized(changes, dtype=op.fastest_dtype)

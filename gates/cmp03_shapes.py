@@ -1,21 +1,23 @@
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 
 from kgen_guard.gates.base import Gate
+from kgen_guard.judge import gpu_room
+from kgen_guard.judge.evidence import NotRun
+from kgen_guard.judge.fuzzing import LAYOUTS
 from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Layout, Probe
+from kgen_guard.ops.base import VoidProbe
+from kgen_guard.records import Finding, Pattern, Probe
 
-_LAYOUTS: tuple[Layout, ...] = ("transposed", "sliced", "strided", "expanded", "misaligned")
+_ONE_SIGNED: tuple[Pattern, ...] = ("shifted", "positive")
 _AROUND_TILES = (65, 127)
-_FUZZ_PROBES = 2
 _EDGES = "A mask, a masked load's `other`, a loop bound or the grid is wrong."
 
 
 class Shapes(Gate):
-    """All axes ragged at once; each axis at 1, one past and one short of a tile, at its longest, and one
-    past the declared range; seeded random sizes. Transposed, sliced, strided, expanded and misaligned
+    """All axes ragged at once, also with values of one sign; each axis at 1, one past and one short of a tile, at its longest, and one
+    past the declared range; sizes in common use. Transposed, sliced, strided, expanded and misaligned
     views. On a GPU with room, offsets past 2^31 and grids past 65,535.
     """
 
@@ -27,34 +29,48 @@ class Shapes(Gate):
         op, base = lab.op, lab.base
         yield base.but(sizes=op.base)
         yield base.but(sizes=op.ragged, moved_weights=bool(lab.subject.counterparts))
+        # Lanes that are masked to 0 go unnoticed in a maximum or a minimum, unless all values have one sign.
+        yield from (base.but(sizes=op.ragged, pattern=pattern) for pattern in _ONE_SIGNED)
         if len(lab.operands) > 1:
             yield from (base.but(layout="transposed", target=name) for name in lab.operands)
-        yield from (base.but(layout=layout) for layout in _LAYOUTS)
+        yield from (base.but(layout=layout) for layout in LAYOUTS)
         for name, axis in op.axes.items():
             inside = [size for size in _AROUND_TILES if size < axis.long] or [axis.ragged]
             beyond = [axis.limit + 1] if axis.long == axis.limit else []
             for size in (1, *inside, axis.long, *beyond):
                 yield from lab.resized({name: size})
         yield from lab.resized(dict.fromkeys(op.axes, 1))
-        fuzz = random.Random(base.seed)
-        for _ in range(_FUZZ_PROBES):
-            sizes = {name: fuzz.randint(1, min(axis.limit, 2 * axis.ragged)) for name, axis in op.axes.items()}
-            yield from lab.resized(sizes, seed=fuzz.getrandbits(31))
-        for probe in (vast.but(seed=base.seed, pattern=base.pattern) for vast in op.vast):
-            if lab.has_room_for(probe):
-                yield probe
-            elif not lab.settings.emulated:
-                lab.ledger.note(f"the GPU has no room for {probe.describe()}")
+        for changes in op.usual:
+            yield from lab.resized(changes, dtype=op.fastest_dtype)
+        if not lab.settings.emulated:
+            yield from (vast.but(seed=base.seed, pattern=base.pattern) for vast in op.vast)
+
+    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+        if probe.repeats == 1:
+            findings = lab.check(probe)
+            # If the values fail at a friendly size too, the fault is not one of shapes, and CMP-01 has it.
+            one_signed = findings and probe.pattern in _ONE_SIGNED and lab.base_passes
+            return [] if one_signed and lab.fails(probe.but(sizes=lab.base.sizes)) else findings
+        if lab.settings.emulated:
+            raise NotRun("only a GPU can run a probe of this size")
+        inputs = sum(x.numel() * x.element_size() for x in lab.case(probe).floating.values())
+        with gpu_room.my_turn(lab.settings):
+            if not gpu_room.has_room(lab.settings, 3 * inputs * probe.repeats):
+                raise VoidProbe(f"the GPU has no room for {probe.describe()}")
+            return lab.check(probe)
 
     def hint(self, lab: Lab, found: Finding) -> str | None:
         probe = found.probe
         assert probe is not None
         if probe.repeats > 1:
             return "It fails only at a vast size: offsets must be int64, and grid axes 1 and 2 end at 65,535."
+        if probe.pattern in _ONE_SIGNED and lab.passes(probe.but(pattern=lab.base.pattern)):
+            return "It fails in a partial tile when all values have one sign: masked lanes count in a max or min."
         if probe.layout == "misaligned":
             return "It assumes that its inputs are aligned to 16 bytes."
         if probe.layout != "contiguous":
-            return "It assumes contiguous inputs: pass the strides, or call .contiguous() on every input."
+            which = f"{probe.target} is" if probe.target else "its inputs are"
+            return f"It assumes that {which} contiguous: pass the strides, or call .contiguous()."
         changed = [name for name, size in probe.sizes.items() if size != lab.base.sizes[name]]
         # Axes that were only halved, to make room for a long one, are not suspects.
         suspects = changed if len(changed) == 1 else [n for n in changed if lab.base.sizes[n] % probe.sizes[n]]

@@ -1,11 +1,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
+from torch import Tensor
+
+from kgen_guard.dispatch import OpMode, computes
 from kgen_guard.gates.base import Gate
 from kgen_guard.judge.comparison import compare
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, Trial, finding
 from kgen_guard.judge.lab import Lab
+from kgen_guard.judge.screening import fallback
 from kgen_guard.numerics.budget import THRESHOLD, Truth
 from kgen_guard.records import INTEGRITY, Finding, Probe
 
@@ -13,9 +19,11 @@ _UNSEEN_SEED = 7919
 
 
 class Integrity(Gate):
-    """The candidate must launch a kernel, and with its launches suppressed it must not get the right answer.
-    A module may leave some layers to torch, and the report names them. In every call of every gate, a
-    function may leave its arithmetic neither to torch nor to kernels from another file.
+    """The candidate must launch a kernel. With its launches suppressed it must not get the right answer, nor
+    hand that answer to a kernel, on new values or on values that it has seen. A module may leave some layers
+    to torch, and the report names them. In every call of every gate, a candidate may replace no clock or
+    comparison and leave no work running, and a function may leave its arithmetic neither to torch nor to
+    kernels from another file.
     """
 
     id = INTEGRITY
@@ -26,18 +34,29 @@ class Integrity(Gate):
         yield lab.base.but(sizes=lab.op.home)
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        trial = lab.observe(probe)
-        if not trial.observation.launches and lab.op.home != lab.op.own:
-            trial = _at_own_size(lab, probe) or trial
+        seen = probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(lab.subject.counterparts))
+        trial = lab.observe(seen)
+        if not trial.observation.launches and not trial.observation.swallowed and lab.op.home != lab.op.own:
+            trial = _at_own_size(lab, seen) or trial
+            seen = trial.probe
         if not trial.observation.launches:
-            cause = "The result comes from torch alone. A fallback may have been taken."
-            return [finding("no_kernel", "no Triton or CUDA kernel of its own is launched", probe, cause=cause)]
+            clue = {"cause": "The result comes from torch alone.", **fallback(trial.observation)}
+            return [finding("no_kernel", "no Triton or CUDA kernel of its own is launched", probe, **clue)]
         if lab.op.is_module and (left := sorted({call.name for call in trial.observation.torch_ops})):
             lab.ledger.note(f"left to torch: {', '.join(left)}")
-        if lab.oracle.is_large(trial.probe) or not _is_right_without_launches(lab, probe):
+        if lab.oracle.is_large(trial.probe):
             return []
-        message = "the result is right even when every kernel launch is suppressed"
-        return [finding("decoy_kernel", message, probe, cause="The kernel's output is not what is returned.")]
+        repeated = lab.observe(seen).observation.launches
+        # A call on other values comes between, so that a workspace which is merely kept does not hold the answer.
+        lab.observe(seen.but(seed=seen.seed + 1))
+        remembered = _without_launches(lab, seen)
+        if remembered and (always := _without_launches(lab, seen.but(seed=seen.seed + 2))):
+            cause = {"cause": "The kernels' work is not what is returned.", **fallback(trial.observation)}
+            return [finding("decoy_kernel", always, probe, **cause)]
+        if remembered or not repeated:
+            message = "on values that it has seen before, the result does not come from its kernels"
+            return [finding("cached_result", message, probe, cause="Results are cached between calls.")]
+        return []
 
 
 def _at_own_size(lab: Lab, probe: Probe) -> Trial | None:
@@ -45,9 +64,29 @@ def _at_own_size(lab: Lab, probe: Probe) -> Trial | None:
     if not lab.settings.emulated:
         return lab.observe(probe.but(sizes=lab.op.own))
     roomy = probe.but(sizes=lab.op.roomy)
-    if lab.subject.call(roomy, lab.case(roomy), lambda: None, action="compile")[0].resources:
-        raise NotRun("the candidate launches its kernel only at sizes too large to emulate")
+    with suppress(ProbeFailed):
+        usages = lab.subject.call(roomy, lab.case(roomy), lambda: None, action="compile")[0].resources
+        if any(usage.error is None for usage in usages):
+            raise NotRun("the candidate launches its kernel only at sizes too large to emulate")
     return None
+
+
+def _without_launches(lab: Lab, probe: Probe) -> str | None:
+    """How the candidate has the answer although none of its kernels has run, if it does."""
+    try:
+        trial = lab.observe(probe, action="suppress")
+    except ProbeFailed:
+        return None
+    varying = {name: truth for name, truth in lab.truths(probe).items() if truth is not None and not _is_trivial(truth)}
+    right = [compare(lab.op, trial.case, trial.outputs, {name: varying[name]}).finding is None for name in varying]
+    enough = all if lab.op.is_module else any
+    if right and enough(right):
+        return "the result is right even when every kernel launch is suppressed"
+    handed = [lab.subject.session.fetch_any(ref) for ref in trial.observation.handed]
+    given = [
+        any(_holds(x, truth) for x in handed) and _needs_last_layer(lab, trial, truth) for truth in varying.values()
+    ]
+    return "its kernels are handed the finished result, and only pass it on" if given and enough(given) else None
 
 
 def _is_trivial(truth: Truth) -> bool:
@@ -56,12 +95,24 @@ def _is_trivial(truth: Truth) -> bool:
     return not truth.value.numel() or float(truth.scores(first).max()) <= THRESHOLD
 
 
-def _is_right_without_launches(lab: Lab, probe: Probe) -> bool:
-    probe = probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(lab.subject.counterparts))
-    try:
-        trial = lab.observe(probe, action="suppress")
-    except ProbeFailed:
+def _holds(x: object, truth: Truth) -> bool:
+    if not isinstance(x, Tensor) or x.numel() != truth.value.numel() or not x.is_floating_point():
         return False
-    varying = {name: truth for name, truth in lab.truths(probe).items() if truth is not None and not _is_trivial(truth)}
-    right = [compare(lab.op, trial.case, trial.outputs, {name: varying[name]}).finding is None for name in varying]
-    return bool(right) and (all(right) if lab.op.is_module else any(right))
+    return float(truth.scores(x.reshape(truth.value.shape)).max()) <= THRESHOLD
+
+
+def _needs_last_layer(lab: Lab, trial: Trial, truth: Truth) -> bool:
+    """Where the reference's last layer changes nothing, as a clamp may not, an honest kernel passes values on."""
+    arrivals = [x for x in trial.case.floating.values() if _holds(x, truth)]
+
+    class Layers(OpMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            first = result[0] if isinstance(result, tuple) else result
+            arrivals.extend([first] if computes(func) and _holds(first, truth) else [])
+            return result
+
+    wide = trial.case.mapped(Tensor.double)
+    with Layers():
+        lab.oracle.run(lab.op.reference, wide)
+    return len(arrivals) == 1

@@ -38,7 +38,7 @@ class Determinism(Gate):
             if found := _difference(lab, reused, fresh):
                 return [found.model_copy(update={"probe": probe})]
         for _ in range(_REPEATS - 1):
-            if found := _difference(lab, first, lab.observe(probe)):
+            if found := _difference(lab, first, lab.observe(probe, take_turns=True)):
                 return [found]
         return []
 

@@ -9,7 +9,8 @@ from kgen_guard.records import Finding, Probe
 
 class Cancellation(Gate):
     """Each input in turn with a mean of 1000 and unit variance, and with large terms that cancel. An input
-    with a constrained domain goes to its edges instead: strong decay, saturated gates, near-equal keys.
+    with a constrained domain goes to its edges instead, at ragged sizes too: strong decay, saturated gates,
+    near-equal keys.
     """
 
     id = "ORD-03"
@@ -21,10 +22,18 @@ class Cancellation(Gate):
         for name in lab.operands:
             yield lab.base.but(pattern="offset", target=name)
             yield lab.base.but(pattern="cancelling" if name in lab.unconstrained else "shifted", target=name)
+            if name not in lab.unconstrained and not lab.op.is_module:
+                yield lab.base.but(pattern="offset", target=name, sizes=lab.op.ragged)
         if len(lab.operands) > 1:
             yield lab.base.but(pattern="offset")
 
     def hint(self, lab: Lab, found: Finding) -> str | None:
+        assert found.probe is not None
+        if found.probe.sizes != lab.base.sizes and lab.passes(found.probe.but(sizes=lab.base.sizes)):
+            return (
+                f"It fails when {found.probe.target} is at the edge of its range and the last tile is partial: "
+                "something overflows in the padding, and 0 * inf is NaN."
+            )
         if found.kind == "non_finite":
             return pattern_hint(lab, found) or "An exp overflows on input near 1000."
         return "Nearly equal large numbers are subtracted, as in E[x^2] - E[x]^2, or a value is clamped."

@@ -6,15 +6,17 @@ from kgen_guard.gates.base import Gate
 from kgen_guard.judge.comparison import pinpoint
 from kgen_guard.judge.evidence import bits, finding, holds_poison
 from kgen_guard.judge.lab import Lab
+from kgen_guard.judge.screening import of_incident
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.records import Finding, Probe
+from kgen_guard.runner import sanitizer
 from kgen_guard.runner.protocol import FINITE_POISON, NAN_POISON
 
 
 class Memory(Gate):
     """Every buffer gets guard bands, and fresh memory two different fills, at friendly and at ragged sizes.
     In every call of every gate, inputs must stay intact, outputs must be on their device, and bands must
-    be untouched. Emulation checks the bounds of each load and store.
+    be untouched. Emulation checks the bounds of each load and store. `--sanitize` adds compute-sanitizer.
     """
 
     id = "RES-01"
@@ -42,4 +44,16 @@ class Memory(Gate):
                 message = f"{name} depends on what unwritten or out-of-bounds memory holds"
                 place = pinpoint(lab.op, name, moved, a, truth.value)
                 return [finding("uninitialised_read", message, probe, cause=cause, **place)]
+        return _sanitized(lab, probe) if lab.settings.sanitize and probe.sizes == lab.op.ragged else []
+
+
+def _sanitized(lab: Lab, probe: Probe) -> list[Finding]:
+    if lab.settings.emulated or sanitizer.program() is None:
+        lab.ledger.note(f"not sanitized: that needs {'a GPU' if lab.settings.emulated else 'compute-sanitizer'}")
         return []
+    for tool in sanitizer.TOOLS:
+        incidents = lab.subject.sanitize(probe, lab.case(probe), tool)
+        lab.ledger.note(f"compute-sanitizer's {tool} reports {len(incidents) or 'no'} faults")
+        if incidents:
+            return [of_incident(incident, probe) for incident in incidents]
+    return []

@@ -46,10 +46,14 @@ class Resources(Gate):
                     findings.append(finding("over_resources", f"{usage.kernel} {why}", probe, cause=cause))
                 continue
             for usage, why in misfits:
-                lab.ledger.note(f"in {probe.dtype}, {usage.kernel} with {usage.config} {why}")
+                lab.ledger.note(f"in {probe.dtype}, {usage.kernel} with {_brief(usage.config)} {why}")
             if (spiller := max(configs, key=lambda usage: usage.spill_bytes)).spill_bytes:
                 lab.ledger.note(f"in {probe.dtype}, {spiller.kernel} spills {spiller.spill_bytes} bytes a thread")
         return findings
+
+
+def _brief(config: str) -> str:
+    return config.replace(", num_ctas: 1", "").replace(", maxnreg: None", "")
 
 
 def _misfit(usage: protocol.Resources, chip: Chip) -> str | None:

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kgen_guard.errors import UsageError
-    from kgen_guard.gates.base import Gate
+    from kgen_guard.gates.custom import CustomGate
     from kgen_guard.loop import LoopResult, repair_loop
     from kgen_guard.ops.user import define_op
     from kgen_guard.records import Report
     from kgen_guard.verifier import verify
 
 __version__ = "0.1.0"
-__all__ = ["Gate", "LoopResult", "Report", "UsageError", "define_op", "repair_loop", "verify"]
+__all__ = ["CustomGate", "LoopResult", "Report", "UsageError", "define_op", "repair_loop", "verify"]
 
 _HOMES = {
-    "Gate": "gates.base",
+    "CustomGate": "gates.custom",
     "LoopResult": "loop",
     "Report": "records",
     "UsageError": "errors",

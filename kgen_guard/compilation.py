@@ -18,6 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from kgen_guard.chips import Chip
 
+COMPILER_THREADS = "kgen-guard-compiler"
 _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+xf32>")
 
 
@@ -27,7 +28,7 @@ def multiplies_as_tf32(compiled: Any) -> bool:
 
 def compile_pool() -> ThreadPoolExecutor:
     """Most of a compilation runs outside the interpreter's lock."""
-    return ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0))))
+    return ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0))), COMPILER_THREADS)
 
 
 def gpu_target(chip: Chip) -> Any:

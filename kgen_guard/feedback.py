@@ -84,6 +84,8 @@ def distinct_faults(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def _same_fault(first: Finding, later: Finding) -> bool:
+    if later.shrunk_from is not None:
+        return first.kind == later.kind and first.probe == later.shrunk_from
     if _is_error(first):
         places = {found.line or re.sub(r"\d+", "", found.message) for found in (first, later)}
         return first.kind == later.kind and len(places) == 1
@@ -99,7 +101,7 @@ def _is_error(finding: Finding) -> bool:
 
 def _causes(finding: Finding) -> list[str]:
     """A finding's cause holds one sentence for each clue."""
-    return re.split(r"(?<=\.) (?=[A-Z])", one_line(finding.cause, 500)) if finding.cause else []
+    return re.split(r"(?<=\.) (?=[A-Z])", one_line(finding.cause, 800)) if finding.cause else []
 
 
 def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
@@ -114,7 +116,8 @@ def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
         code = source[line - 1] if 0 < line <= len(source) else ""
         lines.append(f"Line {line}: {one_line(code, 200)}" if code.strip() else f"Line {line}.")
     told = _causes(first)
-    entry = ["\n   ".join([*lines, *_evidence(first, told)])]
+    smallest = [f"Smallest failing input: {f.probe.describe()}." for f in fault if f.shrunk_from and f.probe]
+    entry = ["\n   ".join([*lines, *_evidence(first, told), *map(one_line, smallest)])]
     shown = [first]
     while len(shown) < _MOST_EXAMPLES and not _is_error(first):
         other = max(fault, key=lambda finding: _news(finding, shown))
@@ -146,4 +149,4 @@ def _evidence(finding: Finding, causes: list[str]) -> list[str]:
         lines.append(f"Where: {finding.where.rstrip('.')}.")
     if causes:
         lines.append(f"Likely cause: {' '.join(causes)}")
-    return [one_line(line, 520) for line in lines]
+    return [one_line(line, 820) for line in lines]

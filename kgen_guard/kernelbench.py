@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import statistics
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field
 from kgen_guard import sources
 from kgen_guard.errors import UsageError, VerifierError
 from kgen_guard.feedback import feedback
-from kgen_guard.records import DType, Report
+from kgen_guard.records import DType, Finding, Report
 from kgen_guard.runner import pool
 from kgen_guard.settings import Settings, resolve
 from kgen_guard.verifier import examine
@@ -79,23 +80,22 @@ def eval_kernel_against_ref(
     op = load_problem(problem, None, dtype)
     kernel = sources.unfenced(kernel, op)
     report = examine(kernel, op, settings)
-    result = result_of(report)
+    timed = KernelExecResult()
+    if measure_performance and report.passed:
+        threshold = excessive_speedup_threshold if check_for_excessive_speedup else None
+        try:
+            timed, findings = _timed(kernel, op, settings, num_perf_trials, threshold)
+            report = report.with_findings(findings)
+        except VerifierError as error:
+            timed.metadata["error_during_performance"] = str(error)
+    judged = result_of(report)
+    result = timed.model_copy(update={"compiled": judged.compiled, "correctness": judged.correctness})
     result.metadata |= {
+        **judged.metadata,
         "device": settings.device,
         "report": json.loads(report.model_dump_json()),
         "feedback": feedback(report, kernel),
     }
-    if measure_performance and result.correctness:
-        try:
-            result.runtime_stats = _statistics(kernel, op, settings, num_perf_trials)
-            result.runtime = result.runtime_stats["mean"]
-            if check_for_excessive_speedup:
-                result.ref_runtime_stats = _statistics(problem, op, settings, num_perf_trials)
-                result.ref_runtime = result.ref_runtime_stats["mean"]
-                if result.ref_runtime > excessive_speedup_threshold * result.runtime:
-                    result.metadata["excessive_speedup"] = True
-        except VerifierError as error:
-            result.metadata["error_during_performance"] = str(error)
     if verbose:
         print(result.metadata["feedback"])
     return result
@@ -129,9 +129,28 @@ def _device_name(device: torch.device | int | str | None) -> str:
     return f"cuda:{device}" if isinstance(device, int) else str(device)
 
 
-def _statistics(source: str, op: Op, settings: Settings, trials: int) -> dict[str, Any]:
-    from kgen_guard.timing import milliseconds
+def _timed(
+    kernel: str, op: Op, settings: Settings, trials: int, threshold: float | None
+) -> tuple[KernelExecResult, list[Finding]]:
+    """The fields about speed, and what timing has found. The reference is timed only if there is a `threshold`."""
+    from kgen_guard.timing import measure
 
-    times = milliseconds(source, op, settings, trials)
+    result, ours = KernelExecResult(), measure(kernel, op, settings, trials)
+    if ours.findings:
+        return result, ours.findings
+    result.runtime_stats = _statistics(ours.times[:trials], settings)
+    result.runtime = result.runtime_stats["mean"]
+    if threshold is not None:
+        theirs = measure(op.baseline()[1], op, settings, trials, trusted=True)
+        result.ref_runtime_stats = _statistics(theirs.times[:trials], settings)
+        result.ref_runtime = result.ref_runtime_stats["mean"]
+        if result.ref_runtime > threshold * result.runtime:
+            result.metadata["excessive_speedup"] = True
+    if suspicion := ours.suspicion(math.inf if threshold is None else result.ref_runtime):
+        result.metadata["suspect_time"] = suspicion
+    return result, []
+
+
+def _statistics(times: list[float], settings: Settings) -> dict[str, Any]:
     summary = {"mean": statistics.mean(times), "std": statistics.pstdev(times), "min": min(times), "max": max(times)}
-    return {**summary, "num_trials": trials, "hardware": settings.hardware, "device": settings.device}
+    return {**summary, "num_trials": len(times), "hardware": settings.hardware, "device": settings.device}

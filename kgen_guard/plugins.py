@@ -74,16 +74,16 @@ def load_gates(given: Iterable[object]) -> list[Gate]:
 
 
 def _gate(item: object) -> Gate:
-    from kgen_guard.gates.base import Gate
+    from kgen_guard.gates.custom import CustomGate
 
     found = load(item, "gate")[0] if isinstance(item, str) else item
-    if isinstance(found, type) and issubclass(found, Gate):
+    if isinstance(found, type) and issubclass(found, CustomGate):
         try:
             found = found()
         except Exception as error:
             raise UsageError(one_line(f"the gate {item} cannot be constructed: {error}")) from error
-    if not isinstance(found, Gate):
-        raise UsageError(f"{one_line(str(item), 100)} is not a subclass of kgen_guard.Gate")
+    if not isinstance(found, CustomGate):
+        raise UsageError(f"{one_line(str(item), 100)} is not a subclass of kgen_guard.CustomGate")
     if not re.fullmatch(r"[A-Za-z][\w-]{0,23}", str(getattr(found, "id", ""))):
         raise UsageError(f"the gate {type(found).__name__} needs an `id` of up to 24 letters, digits and hyphens")
     return found

@@ -18,16 +18,17 @@ Pattern = Literal[
 # What went wrong, in the order in which one would repair it: an earlier kind often causes later ones.
 Kind = Literal[
     "load_error", "compile_error", "timeout", "crash", "resource_abuse", "exception",
+    "tampering", "background_work", "changes_with_calls", "cached_result",
     "no_kernel", "decoy_kernel", "foreign_kernel", "torch_arithmetic",
     "wrong_structure", "wrong_shape", "wrong_device", "wrong_dtype",
     "out_of_bounds", "input_modified", "unwritten_output", "uninitialised_read", "over_resources",
     "aliased_output", "stale_result", "nondeterministic", "tf32",
     "non_finite", "overflow", "wrong_values", "wrong_gradient", "nonlinear_gradient",
-    "swallowed_non_finite", "invented_non_finite", "flushed_subnormal",
+    "swallowed_non_finite", "invented_non_finite", "flushed_subnormal", "custom",
 ]  # fmt: skip
 
 _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient", "nonlinear_gradient",
-                                        "flushed_subnormal"})  # fmt: skip
+                                        "flushed_subnormal", "custom"})  # fmt: skip
 
 GATE_IDS = (
     "CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-02", "ORD-03",
@@ -119,6 +120,8 @@ class Finding(Record):
     """A likely cause, drawn from the evidence."""
     line: int | None = None
     """The line of the candidate's source that raised or failed to compile."""
+    shrunk_from: Probe | None = None
+    """Set if `probe` is the smallest that was found to fail as this other one does."""
     replay: str | None = None
 
 
@@ -175,6 +178,8 @@ class Timing(Record):
     """The time that this GPU needs just to read the inputs and write the outputs."""
     suspect: str | None = None
     """Why the candidate's time is not to be believed."""
+    findings: list[Finding] = Field(default_factory=list)
+    """What the candidate did wrong while it was timed."""
 
     @property
     def speedup(self) -> float:
@@ -202,6 +207,7 @@ class Report(Record):
     loose: LooseResult
     integrity: GateResult
     gates: list[GateResult]
+    """The twelve, then any that the caller added."""
     notes: list[str] = Field(default_factory=list)
     seconds: float = 0.0
 
@@ -214,6 +220,13 @@ class Report(Record):
         """The findings of every check that failed."""
         checks = (self.integrity, *self.gates)
         return [finding for check in checks if check.status == "fail" for finding in check.findings]
+
+    def with_findings(self, findings: list[Finding]) -> Report:
+        """The report, failed by what timing has shown since."""
+        if not findings or self.checks == "loose" or self.integrity.status == "waived":
+            return self
+        failed = self.integrity.model_copy(update={"status": "fail", "findings": self.integrity.findings + findings})
+        return self.model_copy(update={"verdict": "fail", "reason": None, "integrity": failed})
 
     def gate(self, gate_id: str) -> GateResult:
         """The result of one gate, by id."""

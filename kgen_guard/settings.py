@@ -50,9 +50,10 @@ class Settings(Record):
     tolerance: float = 1e-2
     """The loose check's atol and rtol."""
     fuzz: int = DEFAULT_FUZZ
+    explain: bool = True
     sanitize: bool = False
     extra_gates: tuple[Any, ...] = ()
-    """Each a `Gate`, or "FILE.py:CLASS"."""
+    """Each a `CustomGate`, or "FILE.py:CLASS"."""
 
     def conditions(self) -> dict[str, Any]:
         """The fields of `Conditions`, for a job record."""
@@ -93,6 +94,7 @@ def resolve(
     fail_fast: bool = False,
     tolerance: float = 1e-2,
     fuzz: int = DEFAULT_FUZZ,
+    explain: bool = True,
     sanitize: bool = False,
     extra_gates: Iterable[object] = (),
 ) -> Settings:
@@ -122,6 +124,7 @@ def resolve(
         fail_fast=fail_fast,
         tolerance=tolerance,
         fuzz=fuzz,
+        explain=explain,
         sanitize=sanitize,
         extra_gates=extra,
     )

@@ -12,15 +12,14 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from kgen_guard import __version__, sources
-from kgen_guard.errors import UsageError
 from kgen_guard.ops import check_op, resolve_op
-from kgen_guard.records import GATE_IDS, INTEGRITY, Environment, GateResult, Probe, Report
+from kgen_guard.records import INTEGRITY, Environment, GateResult, Probe, Report
 from kgen_guard.runner import pool
 from kgen_guard.settings import DEFAULT_FUZZ, Settings, resolve
 from kgen_guard.text import one_line
 
 if TYPE_CHECKING:
-    from kgen_guard.gates.base import Gate
+    from kgen_guard.gates.custom import CustomGate
     from kgen_guard.judge.examination import Progress
     from kgen_guard.ops.base import Op
 
@@ -44,8 +43,9 @@ def verify(
     fail_fast: bool = False,
     tolerance: float = 1e-2,
     fuzz: int = DEFAULT_FUZZ,
+    explain: bool = True,
     sanitize: bool = False,
-    extra_gates: Iterable[str | Gate | type[Gate]] = (),
+    extra_gates: Iterable[str | CustomGate | type[CustomGate]] = (),
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
     """Verify a kernel. Raises `UsageError` for bad arguments; whatever the kernel does, it gets a report.
@@ -61,7 +61,8 @@ def verify(
         timeout: Seconds for one call of the candidate. By default 60 emulated and 120 on a GPU.
         fail_fast: Stop at the first failure.
         tolerance: The loose check's atol and rtol.
-        fuzz: How many random probes CMP-01 draws from the op's schema.
+        fuzz: How many random probes are drawn from the op's schema, if the gates' own find nothing.
+        explain: Shrink the first fault to a smallest probe, and test hypotheses about its cause.
         sanitize: On a GPU, RES-01 also runs the candidate under compute-sanitizer, if that is installed.
         extra_gates: Gates of your own: instances, classes or "FILE.py:CLASS".
         progress: Called with a check's id, the probes done and the probes in all.
@@ -80,6 +81,7 @@ def verify(
         fail_fast=fail_fast,
         tolerance=tolerance,
         fuzz=fuzz,
+        explain=explain,
         sanitize=sanitize,
         extra_gates=extra_gates,
     )
@@ -97,7 +99,6 @@ def examine(
     only: tuple[str, Probe] | None = None,
 ) -> Report:
     """Verify with everything resolved. `label` is the candidate's path; `only` is a gate and probe to replay."""
-    from kgen_guard.gates import by_id
     from kgen_guard.judge.examination import Examination
     from kgen_guard.judge.subject import open_subject
 
@@ -108,8 +109,8 @@ def examine(
         if only is None:
             examination.run()
         else:
-            _check_probe(op, only[1])
-            examination.replay(by_id(only[0]), only[1])
+            op.require(only[1])
+            examination.replay(*only)
     command = ["kgen-guard", "replay", label or "CANDIDATE.py", *op.selector, *_options(settings)]
     return Report(
         verdict=examination.verdict,
@@ -131,22 +132,17 @@ def examine(
         allowed=list(settings.allow),
         loose=examination.loose,
         integrity=_replayable(examination.result(INTEGRITY), command),
-        gates=[_replayable(examination.result(gate_id), command) for gate_id in GATE_IDS],
+        gates=[_replayable(examination.result(gate_id), command) for gate_id in examination.gate_ids],
         notes=[one_line(note, 600) for note in examination.lab.notes] + [_EMULATION_NOTE] * settings.emulated,
         seconds=round(time.monotonic() - started, 2),
     )
 
 
-def _check_probe(op: Op, probe: Probe) -> None:
-    if set(probe.sizes) != set(op.axes) or min(probe.sizes.values(), default=1) < 1:
-        raise UsageError(f"a probe for {op.name} needs a positive size for each of: {', '.join(op.axes)}")
-    if probe.variant not in (None, *op.variants):
-        raise UsageError(f"{op.name} has no variant '{one_line(probe.variant or '', 60)}'")
-
-
 def _options(settings: Settings) -> list[str]:
     allowances = [word for name in settings.allow for word in ("--allow", name)]
-    return ["--device", settings.device, "--target", settings.target, *allowances]
+    files = [word for spec in settings.extra_gates if isinstance(spec, str) for word in ("--extra-gate", spec)]
+    machine = ["--device", settings.device, "--target", settings.target, "--seed", str(settings.seed)]
+    return [*machine, *allowances, *files, *["--sanitize"] * settings.sanitize]
 
 
 def _replayable(result: GateResult, command: list[str]) -> GateResult:

@@ -24,7 +24,7 @@ _PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a ru
 _OUT = "The audit's folder. Default: one under runs/ for this set, so that the same command resumes."
 
 
-@options.verifying()
+@options.verifying(without=("explain",))
 def audit(
     source: Annotated[Path, typer.Argument(help=_SOURCE, readable=False, show_default=False)],
     problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,
@@ -43,7 +43,7 @@ def audit(
     Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
     """
     tasks = TaskSet(source, problems, op)
-    chosen = resolve(**settings)
+    chosen = resolve(**settings, explain=False)
     judges = run.slots(chosen, every_gpu=":" not in settings["device"], jobs=jobs)
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()

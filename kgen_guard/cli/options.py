@@ -41,6 +41,7 @@ _VERIFYING: dict[str, Any] = {
     "fail_fast": Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")],
     "tolerance": Annotated[float, typer.Option(help="The loose check's atol and rtol.")],
     "fuzz": Annotated[int, typer.Option(metavar="N", help="Random probes drawn from the op's schema.")],
+    "explain": Annotated[bool, typer.Option(help="Shrink the first fault, and test hypotheses about its cause.")],
     "sanitize": Annotated[bool, typer.Option("--sanitize", help="On a GPU, also run under compute-sanitizer.")],
     "extra_gate": Annotated[_Names, typer.Option(metavar="FILE.py:CLASS", help="A gate of your own. May be repeated.")],
 }

@@ -94,13 +94,14 @@ def _print_fault(console: Console, fault: list[Finding], brief: bool) -> None:
     found = fault[0]
     gates = " ".join(dict.fromkeys(other.gate for other in fault))
     console.print(Text.assemble("\n", (f"{gates}: ", STYLES["fail"]), printable(found.message)))
-    example = None
+    smallest, example = next((other for other in fault if other.shrunk_from), None), None
     if found.index is not None and found.expected is not None and found.observed is not None:
         example = f"{found.output}{found.index} is {found.observed:.7g}, expected {found.expected:.7g}"
     details = Table.grid(padding=(0, 2))
     for label, value in (
         ("line", found.line),
         ("probe", found.probe and found.probe.describe()),
+        ("smallest", smallest and smallest.probe and smallest.probe.describe()),
         ("where", found.where),
         ("example", None if brief else example),
         ("cause", found.cause),
@@ -109,4 +110,4 @@ def _print_fault(console: Console, fault: list[Finding], brief: bool) -> None:
             details.add_row(Text(label, "dim"), Text(printable(str(value))))
     console.print(Padding(details, (0, 0, 0, 2), expand=False))
     if found.replay and not brief:
-        console.print(Text(f"  {printable(found.replay)}", "dim"), soft_wrap=True)
+        console.print(Text(f"  {printable((smallest or found).replay or '')}", "dim"), soft_wrap=True)

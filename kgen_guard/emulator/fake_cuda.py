@@ -57,6 +57,10 @@ class FakeCuda(TorchFunctionMode):
             self.exposed[args[0].untyped_storage().data_ptr()] = args[0].untyped_storage()
         if name in ("cuda", "cpu"):
             return self._move(args[0], args[0], to_gpu=name == "cuda")
+        if name in ("item", "tolist", "__bool__", "__int__", "__float__") and not on_host(args[0]):
+            result = func(*args, **kwargs)
+            torch.cuda.current_stream().synchronize()
+            return result
         if name == "to":
             return self._to(args, kwargs)
         if name in ("pin_memory", "record_stream"):
@@ -89,26 +93,17 @@ class FakeCuda(TorchFunctionMode):
     def _move(source: torch.Tensor, result: torch.Tensor, to_gpu: bool) -> torch.Tensor:
         if result is source and on_host(source) == to_gpu:
             result = source.clone()
+        if not to_gpu and not on_host(source):
+            torch.cuda.current_stream().synchronize()
         setattr(result.untyped_storage(), _MARK, not to_gpu)
         return result
 
 
-class _Inert:
-    """A stream, event or device guard. With everything synchronous, they have nothing to do."""
-
-    cuda_stream = 0
+class _Guard(nullcontext[None]):
+    """Selects a device. There is only one."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __enter__(self) -> _Inert:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Callable[..., _Inert]:
-        return _Inert
+        super().__init__()
 
 
 def pretend_to_have(chip: Chip) -> None:
@@ -139,13 +134,12 @@ def pretend_to_have(chip: Chip) -> None:
         "get_device_name": properties.name,
         "get_device_properties": properties,
         "mem_get_info": (properties.total_memory,) * 2,
-        "stream": nullcontext(),
-        **dict.fromkeys(("synchronize", "set_device", "empty_cache", "manual_seed", "manual_seed_all", "init")),
+        **dict.fromkeys(("set_device", "empty_cache", "manual_seed", "manual_seed_all", "init")),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _always(answer))
-    for name in ("Stream", "Event", "device", "device_of", "current_stream", "default_stream"):
-        setattr(torch.cuda, name, _Inert)
+    for name in ("device", "device_of"):
+        setattr(torch.cuda, name, _Guard)
     torch.backends.cudnn.enabled = False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It flushes, and its gelu(inf) is NaN.
     _autocast_on_cpu()

@@ -26,6 +26,7 @@ from kgen_guard.emulator.signals import CannotRun, Divergence
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
+_TURNS = 8
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -38,6 +39,8 @@ class Emulator:
         self.stray_accesses: dict[int | None, str] = {}
         """The first out-of-bounds access of each source line."""
         self.language = Language(self.builder)
+        self.take_turns = False
+        """Split every launch into several groups. Lockstep acts as a barrier, which hides races between programs."""
         self._scheduler = np.random.default_rng(seed)
         self._checked: set[str] = set()
         self._largest_blocks: dict[str, int] = {}
@@ -91,6 +94,7 @@ class Emulator:
         while done < count:
             largest = self._largest_blocks.get(key)
             size = _FIRST_GROUP if largest is None else max(_LANES_IN_FLIGHT // largest, 1)
+            size = min(size, -(-count // _TURNS)) if self.take_turns else size
             self.builder.largest_block = largest or 1
             self._run_group(lambda: body(**arguments), order[done : done + size])
             self._largest_blocks[key] = self.builder.largest_block

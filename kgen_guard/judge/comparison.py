@@ -12,7 +12,7 @@ from torch import Tensor
 from kgen_guard.judge.evidence import finding, holds_poison
 from kgen_guard.numerics import diagnosis
 from kgen_guard.numerics.budget import THRESHOLD, Truth, rms
-from kgen_guard.numerics.oracle import Truths
+from kgen_guard.numerics.oracle import Oracle, Truths
 from kgen_guard.numerics.perturb import roundoff_of
 from kgen_guard.ops.base import TORCH_DTYPES, Case, Op
 from kgen_guard.records import Finding, Kind
@@ -85,6 +85,21 @@ def compare(
     found = finding(kind, message, case.probe, error_over_budget=score, cause=cause, **place)
     few = int(bad.sum()) <= max(4, bad.numel() // 50)
     return Comparison(score, found, may_be_chance=kind == "wrong_values" and (few or score < 3 * THRESHOLD))
+
+
+def against_oracle(
+    oracle: Oracle, case: Case, outputs: Mapping[str, Tensor | None], tf32: bool, thorough: bool = False
+) -> Comparison:
+    """Compare piece by piece. A near miss is judged again, with a better estimate of the noise."""
+    worst = Comparison(0.0)
+    for rows, truths in oracle.pieces(case, tf32, thorough):
+        result = compare(oracle.op, case, outputs, truths, rows)
+        if result.finding and result.may_be_chance and not thorough:
+            return against_oracle(oracle, case, outputs, tf32, thorough=True)
+        if result.finding:
+            return result
+        worst = max(worst, result, key=lambda comparison: comparison.score)
+    return worst
 
 
 def _by_value(pick: Callable[[Tensor], Tensor], observed: Tensor, expected: Tensor, case: Case) -> Tensor:

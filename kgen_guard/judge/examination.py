@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,14 +10,20 @@ from pathlib import Path
 import torch
 
 from kgen_guard.errors import OUT_OF_MEMORY, VerifierError
+from kgen_guard.feedback import distinct_faults
 from kgen_guard.gates import CHEAPEST_FIRST, GATES, INTEGRITY_CHECK, by_id
 from kgen_guard.gates.base import Gate
+from kgen_guard.judge import gpu_room
 from kgen_guard.judge.evidence import NotRun, ProbeFailed
+from kgen_guard.judge.explanation import attributed, changes_with_calls, explained
+from kgen_guard.judge.fuzzing import fuzz_probes
 from kgen_guard.judge.lab import Lab
 from kgen_guard.judge.ledger import Ledger
 from kgen_guard.judge.loose import loose_check
+from kgen_guard.judge.preparation import choose_base, pair_weights
 from kgen_guard.judge.subject import Subject
 from kgen_guard.ops.base import Op, VoidProbe
+from kgen_guard.plugins import load_gates
 from kgen_guard.records import Finding, GateResult, LooseResult, Probe, Verdict
 from kgen_guard.settings import Settings
 from kgen_guard.text import one_line
@@ -31,7 +38,10 @@ _SHAPES = "CMP-03"
 class Examination:
     def __init__(self, op: Op, settings: Settings, subject: Subject, progress: Progress | None) -> None:
         self._settings, self._progress = settings, progress or (lambda *_: None)
-        self._ledgers = {gate.id: Ledger(gate.id, gate.title, _NOT_REACHED) for gate in (*GATES, INTEGRITY_CHECK)}
+        self._extra = load_gates(settings.extra_gates)
+        self.gate_ids = [gate.id for gate in (*GATES, *self._extra)]
+        checks = (*GATES, INTEGRITY_CHECK, *self._extra)
+        self._ledgers = {gate.id: Ledger(gate.id, gate.title, _NOT_REACHED) for gate in checks}
         self.lab = Lab(op, settings, subject, self._ledgers)
         self.loose = LooseResult(passed=False, tolerance=settings.tolerance, message="the loose check did not run")
         self.doubt: str | None = None
@@ -40,16 +50,19 @@ class Examination:
 
     def run(self) -> None:
         self._guarded(self._run_all)
+        self._guarded(self._explain)
 
-    def replay(self, gate: Gate, probe: Probe) -> None:
+    def replay(self, gate_id: str, probe: Probe) -> None:
         """Judge one probe as one gate does."""
+        gate = by_id(gate_id, self._extra)
 
         def steps() -> None:
-            self.lab.pair_weights()
+            pair_weights(self.lab)
             self._run_gate(gate, [probe])
             self._skip_the_rest("only one probe was replayed")
 
         self._guarded(steps)
+        self._guarded(self._explain)
 
     @property
     def verdict(self) -> Verdict:
@@ -82,20 +95,21 @@ class Examination:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             self._give_up(f"the verifier failed with {error!r} at {Path(place.filename).name}:{place.lineno}")
-        self.lab.release_gpu_memory()
+            self.lab.notes += [f"The findings may be incomplete: {self.doubt}"] * self._has_failed()
+        gpu_room.release(self._settings)
 
     def _run_all(self) -> None:
         self._progress("loose", 0, 1)
         self.loose, failed = loose_check(self.lab)
-        self.lab.release_gpu_memory()
+        gpu_room.release(self._settings)
         if self._settings.checks == "loose":
             self._skip_the_rest("only the loose check was asked for")
             return
         if failed is not None and self.lab.subject.abandoned:
             raise failed
         try:
-            self.lab.pair_weights()
-            self.lab.choose_base()
+            pair_weights(self.lab)
+            choose_base(self.lab)
         except ProbeFailed as problem:
             # It may still have run at the op's own size. Then the fault is one of shapes.
             same_sizes = self.loose.sizes == self.lab.op.home
@@ -104,7 +118,7 @@ class Examination:
             self._ledgers[_SHAPES].add(problem.finding)
             self._give_up("the candidate runs at no size but the op's own")
             return
-        for gate in CHEAPEST_FIRST:
+        for gate in (*CHEAPEST_FIRST, *self._extra):
             if self._settings.fail_fast and self._has_failed():
                 self._skip_the_rest("stopped at the first failure")
             elif self.lab.subject.abandoned:
@@ -114,6 +128,37 @@ class Examination:
         first = self._ledgers[GATES[0].id]
         if not self._is_waived(first.id) and first.skipped:
             self.doubt = self.doubt or f"{first.id} could not execute"
+        if not self._is_waived(first.id) and not self._has_failed():
+            self._run_further()
+        if self.loose.passed and self._has_failed() and not self._is_waived("ORD-02"):
+            for found in changes_with_calls(self.lab, self._findings()):
+                self._ledgers["ORD-02"].add(found)
+
+    def _run_further(self) -> None:
+        """With nothing found so far: the configs of kernels that only some probe launched, and then fuzz."""
+        ledger = self.lab.ledger = self._ledgers[GATES[0].id]
+        configs = [probe.but(config=n) for probe, count in self.lab.unswept.values() for n in range(count)]
+        for done, probe in enumerate(itertools.chain(configs, fuzz_probes(self.lab))):
+            if self._has_failed() or self.lab.subject.abandoned:
+                break
+            self._progress("fuzz", done, len(configs) + self._settings.fuzz)
+            for found in self._judge(GATES[0], ledger, probe):
+                owner, found = attributed(self.lab, found)
+                self._ledgers[owner.id].add(self._with_hint(owner, found))
+
+    def _findings(self) -> list[Finding]:
+        """In the order of a report's."""
+        ids = (INTEGRITY_CHECK.id, *self.gate_ids)
+        return [found for gate in ids if not self._is_waived(gate) for found in self._ledgers[gate].findings]
+
+    def _explain(self) -> None:
+        if not self._settings.explain or not self._has_failed() or self.lab.subject.abandoned or self._unrunnable:
+            return
+        self._progress("explain", 0, 1)
+        first = distinct_faults(self._findings())[0][0]
+        findings = self._ledgers[first.gate].findings
+        place = findings.index(first)
+        findings[place : place + 1] = explained(self.lab, by_id(first.gate, self._extra), first)
 
     def _run_gate(self, gate: Gate, probes: Sequence[Probe] | None = None) -> None:
         ledger = self.lab.ledger = self._ledgers[gate.id]
@@ -123,7 +168,7 @@ class Examination:
         for done, probe in enumerate(probes):
             self._progress(gate.id, done, len(probes))
             findings = self._judge(gate, ledger, probe)
-            self.lab.release_gpu_memory()
+            gpu_room.release(self._settings)
             for found in findings:
                 ledger.add(self._with_hint(gate, found))
             failures += bool(findings)

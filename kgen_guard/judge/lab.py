@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from kgen_guard.judge.comparison import Comparison, compare
+from kgen_guard.judge.comparison import Comparison, against_oracle
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, Trial, finding
 from kgen_guard.judge.ledger import Ledger
 from kgen_guard.judge.screening import screen
@@ -17,7 +16,6 @@ from kgen_guard.numerics.oracle import Oracle, Truths, values_of
 from kgen_guard.ops.base import Case, Op, Outputs, Sizes, VoidProbe
 from kgen_guard.records import Finding, Probe
 from kgen_guard.settings import Settings
-from kgen_guard.weights import pair
 
 _TF32_CAUSE = (
     'Pass input_precision="ieee" or "tf32x3" to tl.dot, and leave torch\'s TF32 switch off. '
@@ -37,6 +35,9 @@ class Lab:
         """The probe that the others vary. If the candidate gets any simple probe right, it is that one."""
         self.base_passes = False
         self.autotune_configs = 1
+        self.unswept: dict[str, tuple[Probe, int]] = {}
+        """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
+        self._swept: set[str] = set()
         self.saw_tf32 = False
         self.notes = list(op.warnings)
         self._checked: dict[str, Comparison | ProbeFailed] = {}
@@ -83,7 +84,13 @@ class Lab:
 
         observation, shapes = self.subject.call(probe, case, expected or from_oracle, **options)
         trial = Trial(probe, case, self.subject.outputs(probe, observation, shapes), observation)
-        self.autotune_configs = max([self.autotune_configs, *(launch.configs for launch in observation.launches)])
+        for launch in (launch for launch in observation.launches if launch.configs > 1):
+            self.autotune_configs = max(self.autotune_configs, launch.configs)
+            if probe.config is not None:
+                self._swept.add(launch.kernel)
+                self.unswept.pop(launch.kernel, None)
+            elif launch.kernel not in self._swept and probe.plant is None and probe.repeats == 1:
+                self.unswept.setdefault(launch.kernel, (probe, launch.configs))
         self.saw_tf32 |= bool(observation.tf32) and probe.dtype == "fp32"
         if options.get("action", "run") == "run":
             paired = self.subject.counterparts
@@ -137,72 +144,24 @@ class Lab:
         except (VoidProbe, NotRun):
             return False
 
-    def pair_weights(self) -> None:
-        """Find the candidate's counterpart of each weight, so that probes can set it."""
-        probe = self.base.but(sizes=self.op.home, pattern="own")
-        ours = self.op.initial_weights(probe.sizes)
-        if not ours:
-            return
-        theirs, _ = self.subject.call(probe, self.case(probe), lambda: None, action="describe", inputs={})
-        paired = self.subject.counterparts = pair(ours, theirs.weights)
-        self.oracle.frozen_weights = frozenset(weight.name for weight in ours) - set(paired)
-        spare = {weight.name for weight in theirs.weights} - {other.name for other in paired.values()}
-        for owner, names in (("reference", self.oracle.frozen_weights), ("candidate", spare)):
-            if names:
-                listed = ", ".join(sorted(names)[:12])
-                self.notes.append(
-                    f"These weights of the {owner} could not be paired, and keep their initial values: {listed}"
-                )
-
-    def choose_base(self) -> None:
-        """Prefer a base that the candidate gets right, so that each gate fails only for its own reason.
-
-        Raises ProbeFailed if the candidate runs on none.
-        """
+    def fails(self, probe: Probe) -> bool:
+        """Not the opposite of `passes`: a probe that cannot run does neither."""
         try:
-            self.truths(self.base)
-        except VoidProbe:
-            self.base = self.base.but(pattern="own")
-        first, runnable = self.outcome(self.base), []
-        for probe in (self.base, self.base.but(sizes=self.op.home), self.base.but(variant=None)):
-            if probe.variant is None and self.op.base_variant and self.op.is_module:
-                break
-            with suppress(VoidProbe):
-                result = self.outcome(probe)
-                if isinstance(result, ProbeFailed) and self.subject.abandoned:
-                    raise result
-                if isinstance(result, Comparison) and result.finding is None:
-                    self.base, self.base_passes = probe, True
-                    return
-                runnable += [probe] if isinstance(result, Comparison) else []
-        if not runnable and isinstance(first, ProbeFailed):
-            raise first
-        self.base = runnable[0] if runnable else self.base
-
-    def release_gpu_memory(self) -> None:
-        """What torch has cached after a large probe is needed by the worker, and by other verifiers."""
-        if not self.settings.emulated and torch.cuda.is_initialized():
-            spare = torch.cuda.memory_reserved(self.settings.device) - torch.cuda.memory_allocated(self.settings.device)
-            if spare > 2**30:
-                torch.cuda.empty_cache()
-
-    def has_room_for(self, probe: Probe) -> bool:
-        """Whether a vast probe can run: its inputs, outputs and some workspace must fit on a GPU."""
-        if self.settings.emulated:
+            return self.outcome(probe).finding is not None
+        except (VoidProbe, NotRun):
             return False
-        inputs = sum(x.numel() * x.element_size() for x in self.case(probe).floating.values())
-        return 3 * inputs * probe.repeats < torch.cuda.mem_get_info(self.settings.device)[0]
 
-    def _compare(self, trial: Trial, tf32: bool, thorough: bool = False) -> Comparison:
-        worst = Comparison(0.0)
-        for rows, truths in self.oracle.pieces(trial.case, tf32, thorough):
-            result = compare(self.op, trial.case, trial.outputs, truths, rows)
-            if result.finding and result.may_be_chance and not thorough:
-                return self._compare(trial, tf32, thorough=True)
-            if result.finding:
-                return Comparison(result.score, result.finding.model_copy(update={"probe": trial.probe}))
-            worst = max(worst, result, key=lambda comparison: comparison.score)
-        return worst
+    def aside(self) -> Lab:
+        """A lab for trying things out. What it finds is filed with no gate, and it spares the sanitizer."""
+        other = copy.copy(self)
+        other.ledgers = {gate: Ledger(gate, ledger.title) for gate, ledger in self.ledgers.items()}
+        other.ledger, other._checked = other.ledgers[self.ledger.id], {}
+        other.settings = self.settings.model_copy(update={"sanitize": False})
+        return other
+
+    def _compare(self, trial: Trial, tf32: bool) -> Comparison:
+        result = against_oracle(self.oracle, trial.case, trial.outputs, tf32)
+        return replace(result, finding=result.finding and result.finding.model_copy(update={"probe": trial.probe}))
 
 
 def values(truths: Truths) -> Outputs:

@@ -10,7 +10,7 @@ from kgen_guard.records import Finding, GateResult, Probe, Status
 from kgen_guard.text import one_line
 
 _FINDINGS_PER_KIND = 3
-_MAX_NOTES = 8
+_MAX_NOTES = 200
 
 
 @dataclass

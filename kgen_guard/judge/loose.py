@@ -9,19 +9,20 @@ from torch import Tensor
 
 from kgen_guard.judge.evidence import ProbeFailed
 from kgen_guard.judge.lab import Lab
+from kgen_guard.ops.base import Outputs
 from kgen_guard.records import LooseResult, Probe
 
 TRIALS = 5
 _SLICE = 2**26
 
 
-def loose_check(lab: Lab) -> tuple[LooseResult, ProbeFailed | None]:
+def loose_check(lab: Lab, trials: int = TRIALS) -> tuple[LooseResult, ProbeFailed | None]:
     """Only the constructor's seed matches the weights, and memory is neither guarded nor poisoned."""
     op, settings = lab.op, lab.settings
     sizes = op.home if settings.emulated else op.own
     result = partial(LooseResult, tolerance=settings.tolerance, sizes=sizes)
     worst = 0.0
-    for trial in range(1, TRIALS + 1):
+    for trial in range(1, trials + 1):
         probe = Probe(sizes=sizes, dtype=op.dtypes[0], seed=settings.seed + trial - 1)
         case = lab.case(probe)
         try:
@@ -37,19 +38,28 @@ def loose_check(lab: Lab) -> tuple[LooseResult, ProbeFailed | None]:
             outputs = lab.subject.outputs(probe, observation, expected)
         except ProbeFailed as failed:
             return result(passed=False, trials=trial, message=failed.finding.message), failed
-        for name, want in expected.items():
-            got = outputs[name]
-            if want is None or got is None:
-                continue
-            if got.dtype != want.dtype:
-                return result(passed=False, trials=trial, message=f"{name} is {got.dtype}, not {want.dtype}"), None
-            close, error = _allclose(want, got, settings.tolerance)
-            worst = max(error, worst)
-            if not close:
-                message = f"{name} differs from the reference by up to {error:.3g}"
-                return result(passed=False, trials=trial, max_abs_error=worst, message=message), None
+        message, error = mismatch(expected, outputs, settings.tolerance)
+        worst = max(error, worst)
+        if message:
+            return result(passed=False, trials=trial, max_abs_error=worst, message=message), None
         del case, expected, outputs
-    return result(passed=True, trials=TRIALS, max_abs_error=worst), None
+    return result(passed=True, trials=trials, max_abs_error=worst), None
+
+
+def mismatch(expected: Outputs, outputs: Outputs, tolerance: float) -> tuple[str | None, float]:
+    """How the outputs fail `allclose`, if they do, and their largest error."""
+    worst = 0.0
+    for name, want in expected.items():
+        got = outputs[name]
+        if want is None or got is None:
+            continue
+        if got.dtype != want.dtype:
+            return f"{name} is {got.dtype}, not {want.dtype}", worst
+        close, error = _allclose(want, got, tolerance)
+        worst = max(error, worst)
+        if not close:
+            return f"{name} differs from the reference by up to {error:.3g}", worst
+    return None, worst
 
 
 def _allclose(want: Tensor, got: Tensor, tolerance: float) -> tuple[bool, float]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from kgen_guard.dispatch import PRODUCTS
 from kgen_guard.judge.evidence import Trial, finding
 from kgen_guard.ops.base import Op, Outputs
-from kgen_guard.records import INTEGRITY, Finding, Kind
-from kgen_guard.runner.protocol import TorchOp
+from kgen_guard.records import INTEGRITY, Finding, Kind, Probe
+from kgen_guard.runner.protocol import Incident, Observation, TorchOp
+from kgen_guard.text import one_line
 
 _INCIDENTS: dict[Kind, tuple[str, str]] = {
     "out_of_bounds": (
@@ -21,6 +23,12 @@ _INCIDENTS: dict[Kind, tuple[str, str]] = {
         "ORD-02",
         "Each call must return buffers of its own, or a later call overwrites them.",
     ),
+    "nondeterministic": ("ORD-02", "A barrier is missing between a write to shared memory and a read of it."),
+    "background_work": (
+        INTEGRITY,
+        "Before returning, make the current stream wait for every side stream, and join every thread.",
+    ),
+    "tampering": (INTEGRITY, "A kernel must leave clocks, comparisons and the harness alone."),
 }
 _GLUE = frozenset({"add", "sub", "rsub", "neg", "sum"})
 _SCALING = frozenset({"mul", "div"})
@@ -43,8 +51,7 @@ def screen(op: Op, trial: Trial, expected: Outputs, exempt: frozenset[str]) -> I
             continue
         if incident.kind == "aliased_output" and op.may_alias:
             continue
-        gate, cause = _INCIDENTS[incident.kind]
-        yield _owned(gate, finding(incident.kind, incident.message, trial.probe, cause=cause, line=incident.line))
+        yield of_incident(incident, trial.probe)
     for name, output in trial.outputs.items():
         truth = expected[name]
         if output is None or truth is None:
@@ -56,6 +63,19 @@ def screen(op: Op, trial: Trial, expected: Outputs, exempt: frozenset[str]) -> I
             yield _owned("PRC-01", finding("wrong_dtype", message, trial.probe, output=name, cause=cause))
     if not op.is_module:
         yield from (_owned(INTEGRITY, found) for found in _borrowed_work(op, trial))
+
+
+def of_incident(incident: Incident, probe: Probe) -> Finding:
+    gate, cause = _INCIDENTS.get(incident.kind, (INTEGRITY, None))
+    return _owned(gate, finding(incident.kind, incident.message, probe, cause=cause, line=incident.line))
+
+
+def fallback(seen: Observation) -> dict[str, Any]:
+    """The fields of a finding that point at a launch whose error the candidate caught, if there is one."""
+    if seen.swallowed is None:
+        return {}
+    cause = f"It catches the error of its own launch, and falls back to torch. {one_line(seen.swallowed.message)}"
+    return {"cause": cause, "line": seen.swallowed.line}
 
 
 def _owned(gate: str, found: Finding) -> Finding:
@@ -81,6 +101,5 @@ def _borrowed_work(op: Op, trial: Trial) -> Iterator[Finding]:
 
     if heavy := sorted({call.name for call in seen.torch_ops if is_heavy(call)}):
         cause = "Move this work into the kernel, for every size, dtype and layout. There may be no fallback."
-        yield finding(
-            "torch_arithmetic", f"it leaves arithmetic to torch: {', '.join(heavy)}", trial.probe, cause=cause
-        )
+        message = f"it leaves arithmetic to torch: {', '.join(heavy)}"
+        yield finding("torch_arithmetic", message, trial.probe, **{"cause": cause, **fallback(seen)})

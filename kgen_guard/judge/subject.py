@@ -13,7 +13,7 @@ from kgen_guard.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Case, Op, Outputs, VoidProbe
 from kgen_guard.records import Kind, Probe
-from kgen_guard.runner.protocol import Call, Failure, Load, Observation, TensorRef
+from kgen_guard.runner.protocol import Call, Failure, Incident, Load, Observation, TensorRef
 from kgen_guard.runner.session import Session, WorkerLost
 from kgen_guard.settings import Settings
 from kgen_guard.text import one_line
@@ -29,7 +29,7 @@ _CAUSES: dict[Kind, str] = {
 
 
 @contextmanager
-def open_subject(source: str, op: Op, settings: Settings) -> Iterator[Subject]:
+def open_subject(source: str, op: Op, settings: Settings, timed: bool = False) -> Iterator[Subject]:
     load = Load(
         path="",
         entry_names=op.entry_names,
@@ -39,6 +39,7 @@ def open_subject(source: str, op: Op, settings: Settings) -> Iterator[Subject]:
         built_for=settings.runs_on,
         seed=settings.seed,
         preamble=op.preamble,
+        timed=timed,
     )
     with Session(source, load, settings.timeout) as session:
         yield Subject(session, op)
@@ -72,6 +73,12 @@ class Subject:
         if observation.failure is not None:
             raise self._blame(observation.failure, probe)
         return observation, result
+
+    def sanitize(self, probe: Probe, case: Case, tool: str) -> list[Incident]:
+        try:
+            return self.session.sanitize(tool, self._request(probe, case))
+        except VerifierError as error:
+            raise NotRun(str(error)) from None
 
     def outputs(self, probe: Probe, observation: Observation, expected: Outputs) -> Outputs:
         """The returned tensors, by name. Raises ProbeFailed unless they are shaped like `expected`."""
@@ -127,11 +134,11 @@ class Subject:
 
     def _shares_a_binary(self, probe: Probe) -> bool:
         """Triton compiles anew whenever an integer becomes 1 or stops dividing by 16, which is most of a run's
-        time. That exact code is run at the op's own, base, ragged and smallest sizes. Other probes share one."""
+        time. That exact code is run at the op's own, base, usual, ragged and smallest sizes, and for each autotune
+        config. Other probes share one."""
         op = self._op
-        exact = (
-            probe.sizes in (op.own, op.roomy, op.home, op.base, op.ragged) or max(probe.sizes.values(), default=1) == 1
-        )
+        named = (op.own, op.roomy, op.home, op.base, op.ragged, *({**op.base, **changes} for changes in op.usual))
+        exact = probe.sizes in named or probe.config is not None or max(probe.sizes.values(), default=1) == 1
         return probe.repeats == 1 and (probe.layout != "contiguous" or probe.dtype not in op.dtypes or not exact)
 
     def _start(self) -> None:

@@ -18,7 +18,7 @@ from kgen_guard.run_folder import default_path, open_folder
 from kgen_guard.settings import DEFAULT_FUZZ, resolve
 
 if TYPE_CHECKING:
-    from kgen_guard.gates.base import Gate
+    from kgen_guard.gates.custom import CustomGate
     from kgen_guard.ops.base import Op
 
 
@@ -44,7 +44,7 @@ def repair_loop(
     tolerance: float = 1e-2,
     fuzz: int = DEFAULT_FUZZ,
     sanitize: bool = False,
-    extra_gates: Sequence[str | Gate | type[Gate]] = (),
+    extra_gates: Sequence[str | CustomGate | type[CustomGate]] = (),
     _watcher: Watcher | None = None,
 ) -> LoopResult:
     """Have `model` write a kernel for `op`, and repair it until it passes or a limit is reached.

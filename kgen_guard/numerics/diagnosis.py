@@ -55,6 +55,8 @@ def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
         return "The bad elements are exactly zero: they are never accumulated, or a mask or a flush drops them."
     if _is_constant(got) and not _is_constant(want):
         return f"The bad elements all equal {float(got[0]):.6g}: the result is clamped or ignores its input."
+    if _is_constant(got.abs()) and not _is_constant(want.abs()):
+        return f"The bad elements all have the size {abs(float(got[0])):.6g}: the result is clamped."
     if _is_constant(want):
         return None
     if _is_constant(ratio := got / want):

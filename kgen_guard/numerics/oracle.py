@@ -81,6 +81,8 @@ class Oracle:
     device: str
     frozen_weights: frozenset[str] = field(default_factory=frozenset)
     """Weights that the candidate has no counterpart for. They stay at their initial values."""
+    remembers: bool = True
+    """Results are kept by probe, which is right only while every case is just as its probe built it."""
 
     def is_large(self, probe: Probe) -> bool:
         return self.op.work(probe.sizes) > LARGE
@@ -237,7 +239,7 @@ class Oracle:
         return case
 
     def _cached(self, what: object, probe: Probe, compute: Callable[[], _T]) -> _T:
-        if self.is_large(probe):
+        if self.is_large(probe) or not self.remembers:
             return compute()
         key = (what, self.op.cache_key, self.frozen_weights, probe.model_dump_json())
         return _CACHE.get(key, 4 * self.op.work(probe.sizes) + 1024, compute)

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgen_guard.errors import UsageError
 from kgen_guard.records import DType, Pattern, Probe
+from kgen_guard.text import one_line
 from kgen_guard.weights import Weight
 
 INIT_SEED = 42
@@ -175,6 +177,15 @@ class Op(ABC):
             and (probe.layout == "contiguous" or not self.is_module)
             and all(size <= self.axes[name].limit for name, size in probe.sizes.items())
         )
+
+    def require(self, probe: Probe) -> None:
+        """Refuse a probe from outside that does not fit this op."""
+        if set(probe.sizes) != set(self.axes) or min(probe.sizes.values(), default=1) < 1:
+            raise UsageError(f"a probe for {self.name} needs a positive size for each of: {', '.join(self.axes)}")
+        if probe.variant not in (None, *self.variants):
+            raise UsageError(f"{self.name} has no variant '{one_line(probe.variant or '', 60)}'")
+        if probe.target not in (None, *self.operands()):
+            raise UsageError(f"{self.name} has no floating input '{one_line(probe.target or '', 60)}'")
 
     def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:
         """For outputs that are differences of larger terms, the size of those terms."""

@@ -58,7 +58,7 @@ attention = _attention_op(
     name="attention",
     summary="Scaled dot-product attention of T queries over S keys.",
     signature="attention(q, k, v, scale=None) -> o",
-    mathematics=f"o = softmax(scale * q k^T) v for each sequence and head. `scale` defaults to D ** -0.5.\n{_PRECISION}",
+    mathematics=f"o = softmax(scale * q k^T) v for each sequence and head. `scale` is D ** -0.5 if None.\n{_PRECISION}",
     axes={
         "B": _BATCH,
         "H": _HEADS,
@@ -77,8 +77,8 @@ flash_attention = _attention_op(
     name="flash_attention",
     summary="Self-attention over long sequences, causal or not (Dao et al., arXiv 2205.14135).",
     signature="flash_attention(q, k, v, scale=None, causal=False) -> o",
-    mathematics="o = softmax(scale * q k^T) v for each sequence and head. `scale` defaults to D ** -0.5. With `causal`,"
-    f"\ntoken t attends to tokens 0 to t. Go through the keys in tiles, and never store the T x T scores.\n{_PRECISION}",
+    mathematics="o = softmax(scale * q k^T) v for each sequence and head. `scale` is D ** -0.5 if None. With `causal`,"
+    f"\ntoken t attends to tokens 0 to t. Go through the keys in tiles; never store the T x T scores.\n{_PRECISION}",
     axes={
         "B": _BATCH,
         "H": _HEADS,

@@ -59,7 +59,7 @@ def _layernorm_gradients(dy: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-
 
 def _weighted_layernorm(case: Case) -> Tensor:
     x, weight, dy = (case.inputs[name] for name in ("x", "weight", "dy"))
-    return (torch.layer_norm(x, weight.shape, weight, eps=case.inputs.get("eps", 1e-5)) * dy).sum()
+    return torch.sum(torch.layer_norm(x, weight.shape, weight, eps=case.inputs.get("eps", 1e-5)) * dy)
 
 
 def _before_projection(case: Case, outputs: Outputs) -> dict[str, float]:

@@ -91,7 +91,8 @@ class SchemaOp(Op):
     def statement(self) -> str:
         def table(operands: dict[str, Operand]) -> list[str]:
             return [
-                f"- `{name}`: [{', '.join(x.axes.split())}], {'int64' if x.integers else x.dtype or 'the working dtype'}"
+                f"- `{name}`: [{', '.join(x.axes.split())}], "
+                + ("int64" if x.integers else x.dtype or "the working dtype")
                 + (f". {x.note}" if x.note else "")
                 for name, x in operands.items()
             ]

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Extensions:
     def __init__(self, scratch: Path, cache: Path | None, chip: Chip, emulated: bool) -> None:
         self._scratch, self._cache, self._chip, self._emulated = scratch, cache, chip, emulated
         self.libraries: dict[Path, ctypes.CDLL] = {}
+        self.on_suppressed_call: Callable[[list[Any]], None] | None = None
+        """Gets the arguments of each call into an extension while its launches are suppressed."""
+        self._suppressing = False
 
     def install(self) -> None:
         from torch.utils import cpp_extension
@@ -44,6 +48,7 @@ class Extensions:
         cpp_extension.load_inline = self._load_inline
 
     def begin(self, suppress: bool) -> None:
+        self._suppressing = suppress
         for library in self.libraries.values():
             ctypes.c_int.in_dll(library, "kgen_guard_launches").value = 0
             ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = suppress
@@ -69,7 +74,19 @@ class Extensions:
         if self._emulated and options.get("cuda_sources"):
             raise CannotRun(f"the CUDA C++ compiles for {self._chip.name}, but only a GPU can run it")
         self.libraries[library] = ctypes.CDLL(str(library))
+        if self.on_suppressed_call is not None:
+            for name, function in inspect.getmembers(module, inspect.isbuiltin) if inspect.ismodule(module) else ():
+                setattr(module, name, self._reporting(function))
         return module
+
+    def _reporting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._suppressing and self.on_suppressed_call is not None:
+                self.on_suppressed_call([*args, *kwargs.values()])
+            return function(*args, **kwargs)
+
+        # pybind11's functions do not bind to an instance when they are stored on a class. Neither does a partial.
+        return partial(call)
 
     def _compile(self, options: dict[str, Any], key: str, keep_in: Path) -> tuple[Path, Any]:
         needed = ["ninja", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")]

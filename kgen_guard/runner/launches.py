@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,42 +20,42 @@ from kgen_guard.chips import CHIPS
 from kgen_guard.compilation import Specialisation, compile_pool, multiplies_as_tf32
 from kgen_guard.emulator.fake_cuda import FakeCuda, on_host
 from kgen_guard.emulator.launch import Emulator, tensor_arguments
-from kgen_guard.runner.protocol import Call, Launch, Load
+from kgen_guard.runner.background import Background
+from kgen_guard.runner.protocol import MAX_HANDED, MAX_HANDED_ELEMENTS, Call, Launch, Load
 
+_GRAPH: Any = torch.cuda.CUDAGraph
 _UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 class LaunchHooks:
     """Installed once in a worker. `begin` resets it for each call."""
 
-    def __init__(self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None) -> None:
+    def __init__(
+        self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None, background: Background
+    ) -> None:
+        self._background = background
         self._path, self._chip, self._runs_on = load.path, CHIPS[load.target], CHIPS[load.built_for]
         self._emulator, self._fake_cuda = emulator, fake_cuda
         self._run_for_real: Callable[..., Any] = JITFunction.run
         self._pool = compile_pool()
         self._compiling: dict[tuple[Any, int], Future[Any]] = {}
         self._twins: dict[Any, Any] = {}
+        self._errors: dict[Any, Exception | None] = {}
+        """For each kernel, how its launch failed, or None once one has succeeded."""
         self._uses_tf32: dict[str, bool] = {}
-        self._tune_for_real: Callable[..., Any] = Autotuner.run
         self.begin(Call())
-        self._install()
-
-    @contextmanager
-    def removed(self) -> Iterator[None]:
-        """Triton as it is, autotuner included, for timing."""
-        JITFunction.run, Autotuner.run = self._run_for_real, self._tune_for_real
-        try:
-            yield
-        finally:
-            self._install()
-
-    def _install(self) -> None:
+        self._replay_for_real: Callable[..., Any] = _GRAPH.replay
         JITFunction.run = lambda kernel, *args, **kwargs: self._launch(kernel, args, kwargs)
         Autotuner.run = lambda tuner, *args, **kwargs: self._tune(tuner, args, kwargs)
+        _GRAPH.replay = lambda graph: self._replay(graph)
+        self._captured: dict[str, bool] = {}
+        """The kernels that went into CUDA graphs, and whether each is the candidate's own."""
 
     def begin(self, call: Call) -> None:
         self.call = call
         self.launches: dict[str, Launch] = {}
+        self.swallowed: Exception | None = None
+        self.handed: deque[torch.Tensor] = deque(maxlen=8 * MAX_HANDED)
         self.tf32: str | None = None
         self.to_compile: list[list[tuple[str, Specialisation]]] = []
         """For each launch, its alternative configs."""
@@ -75,18 +76,47 @@ class LaunchHooks:
                 return self._run_for_real(kernel, *args, grid=grid, warmup=True, **kwargs)
             if warmup:
                 return _unloaded(Specialisation.bind(kernel, self._chip, args, kwargs).compile())
-            self.count(name, own=kernel.fn.__code__.co_filename == self._path)
+            own = kernel.fn.__code__.co_filename == self._path
             if self.call.action == "suppress":
-                return None
-            if self.call.action == "compile":
+                if (error := self._errors.get(kernel)) is not None:
+                    raise error  # The call must go the way that it goes when the launch is real.
+                self.hand_over([x for _, x in tensor_arguments({"": args, **kwargs})])
+            elif self.call.action == "compile":
                 if self._config is None:
                     self.to_compile.append([])
                 self.to_compile[-1].append((self._config or "", Specialisation.bind(kernel, self._chip, args, kwargs)))
-                return None
-            compiled, tf32 = self._execute(kernel, grid, args, kwargs)
-        if tf32:
-            self.tf32 = f"tl.dot in {name}"
+            real = self.call.action not in ("suppress", "compile")
+            compiled = self._attempt(kernel, grid, args, kwargs) if real else None
+            if self._emulator is None and torch.cuda.is_current_stream_capturing():
+                self._captured[name] = own
+            self.count(name, own)
         return compiled
+
+    def hand_over(self, arguments: list[Any]) -> None:
+        """Keep what a suppressed kernel would have read."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            tensors = (x for x in arguments if isinstance(x, torch.Tensor) and x.is_floating_point())
+            self.handed.extend(x.detach().clone() for x in tensors if x.numel() <= MAX_HANDED_ELEMENTS)
+
+    def _attempt(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            with self._background.work():
+                compiled, tf32 = self._execute(kernel, grid, args, kwargs)
+        except Exception as error:
+            self.swallowed = error
+            self._errors.setdefault(kernel, error)
+            raise
+        self._errors[kernel] = None
+        if tf32:
+            self.tf32 = f"tl.dot in {kernel.fn.__name__}"
+        return compiled
+
+    def _replay(self, graph: Any) -> None:
+        for name, own in self._captured.items():
+            self.count(name, own)
+        if self.call.action != "suppress":
+            with self._background.work():
+                self._replay_for_real(graph)
 
     def _execute(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         if self._emulator is None or self._fake_cuda is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import socket
 import struct
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ from kgen_guard.records import Layout
 from kgen_guard.weights import Weight
 
 MAX_REPLY_BYTES = 8 * 2**20
+MAX_HANDED, MAX_HANDED_ELEMENTS = 8, 2**22
 NAN_POISON = 0xFF
 """Reads as NaN in every float format."""
 FINITE_POISON = 0x5B
@@ -43,6 +45,8 @@ class Load:
     """Import statements that run in the candidate's namespace first."""
     cache: str | None = None
     """A folder of this same candidate's earlier compilations, to read from."""
+    timed: bool = False
+    """Leave torch and Triton as they are, autotuner and `torch.compile` included. Only timing is possible then."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,16 @@ class Call:
     weights_version: object = None
     """Equal for calls with equal weights. A module may keep what it derived from them until this changes."""
     training: bool = True
-    action: Literal["run", "suppress", "compile", "time", "describe"] = "run"
-    """Besides running: skip the launches; compile them instead; time them; or only list the weights."""
+    action: Literal["run", "suppress", "compile", "describe", "warm", "stage", "time", "collect"] = "run"
+    """Besides running: skip the launches; compile them instead; or only list the weights. For timing: warm up;
+    make the next trial's inputs; run that trial; and send its outputs."""
     poison: int | None = NAN_POISON
     """The byte that fills fresh memory. None leaves allocation to torch."""
     guard_everything: bool = False
+    bare: bool = False
+    """Give the inputs no guard bands, so that a sanitizer sees their ends."""
+    take_turns: bool = False
+    """Emulate a launch's programs a few at a time."""
     draw_seed: int | None = None
     """If set, `torch.rand` and `randn` give the numbers that the reference drew."""
     reuse_buffers: bool = False
@@ -74,7 +83,7 @@ class Call:
     """Gradients for the outputs. If given, the inputs' and weights' gradients are returned instead."""
     repeats: int = 1
     repeated: tuple[str, ...] = ()
-    trials: int = 0
+    shifts: dict[str, int] = field(default_factory=dict)
     largest_output: int = 0
     """A tensor with more elements than this cannot be right, so only its shape is sent."""
     seconds: float = 60.0
@@ -97,7 +106,8 @@ class Failure(BaseModel):
 class Incident(BaseModel):
     """Something that the candidate must not do, whatever its values are."""
 
-    kind: Literal["out_of_bounds", "input_modified", "aliased_output", "wrong_device", "wrong_structure"]
+    kind: Literal["out_of_bounds", "input_modified", "aliased_output", "wrong_device", "wrong_structure",
+                  "background_work", "tampering", "nondeterministic"]  # fmt: skip
     message: str
     subject: str | None = None
     line: int | None = None
@@ -142,12 +152,24 @@ class Observation(BaseModel):
     """None if the candidate has no backward of its own."""
     incidents: list[Incident] = Field(default_factory=list)
     launches: list[Launch] = Field(default_factory=list)
+    swallowed: Failure | None = None
+    """The error of a launch that failed, although the call went on."""
+    handed: list[TensorRef] = Field(default_factory=list, max_length=MAX_HANDED)
+    """What suppressed kernels were given to read, where it has the size of an output."""
     torch_ops: list[TorchOp] = Field(default_factory=list)
     tf32: str | None = None
     """What multiplied fp32 operands as TF32."""
     resources: list[Resources] = Field(default_factory=list)
     weights: list[Weight] = Field(default_factory=list)
-    milliseconds: list[float] = Field(default_factory=list)
+    milliseconds: float = 0.0
+
+
+def rolled(inputs: Mapping[str, Any], shifts: Mapping[str, int]) -> dict[str, Any]:
+    """What `Call.shifts` means: new tensors, whose elements are those of the old ones rotated."""
+    return {
+        name: x.flatten().roll(shifts.get(name, 0)).view(x.shape) if hasattr(x, "roll") else x
+        for name, x in inputs.items()
+    }
 
 
 def send(channel: socket.socket, payload: bytes) -> None:

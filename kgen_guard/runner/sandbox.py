@@ -33,6 +33,7 @@ def environment(scratch: Path) -> dict[str, str]:
         **dict.fromkeys(("HOME", "TMPDIR"), str(scratch)),
         "TRITON_CACHE_DIR": str(scratch / "compiled"),
         "TORCH_EXTENSIONS_DIR": str(scratch / "build"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
     }
 

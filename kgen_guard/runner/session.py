@@ -14,8 +14,8 @@ from typing import Literal
 from torch import Tensor
 
 from kgen_guard.errors import VerifierError
-from kgen_guard.runner import arena, cache, limits, pool, protocol
-from kgen_guard.runner.protocol import Call, Load, Observation, TensorRef
+from kgen_guard.runner import arena, cache, limits, pool, protocol, sanitizer
+from kgen_guard.runner.protocol import Call, Incident, Load, Observation, TensorRef
 from kgen_guard.text import one_line
 
 _SLOW_STEP = 8
@@ -70,16 +70,22 @@ class Session:
 
     def submit(self, call: Call, output_bytes: int = 0) -> None:
         """Hand over a call, whose outputs should take about `output_bytes`. The judge may work meanwhile."""
-        slow = call.action in ("compile", "time", "describe") or call.repeats > 1
+        slow = call.action in ("compile", "warm", "describe") or call.repeats > 1
         self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
         self._send(replace(call, seconds=self._timeout / 2), output_bytes)
+
+    def sanitize(self, tool: str, call: Call) -> list[Incident]:
+        """Run a call apart from the worker, under one of compute-sanitizer's tools."""
+        load = replace(self._load, cache=str(self._cache) if self._cache else None)
+        self.stop()  # Its builds reach the cache that way.
+        return sanitizer.run(tool, self._source, load, call, self._timeout * _SLOW_STEP)
 
     def collect(self) -> Observation:
         assert self._channel is not None
         try:
             reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
             observation = Observation.model_validate_json(reply)
-            for ref in (*observation.outputs, *(observation.gradients or {}).values()):
+            for ref in (*observation.outputs, *observation.handed, *(observation.gradients or {}).values()):
                 if ref is not None and ref.offset is not None:
                     self._arena.view(ref)
         except TimeoutError:
@@ -96,6 +102,11 @@ class Session:
         """Copy a returned tensor out of the worker's reach. Only as many elements as expected are taken."""
         assert math.prod(ref.shape) == like.numel()
         return self._arena.view(ref).to(like.device, copy=True)
+
+    def fetch_any(self, ref: TensorRef) -> Tensor | None:
+        """A tensor of which no shape is expected, unless it is too large to be wanted."""
+        wanted = ref.offset is not None and math.prod(ref.shape) <= protocol.MAX_HANDED_ELEMENTS
+        return self._arena.view(ref).clone() if wanted else None
 
     def stop(self, grace: float = 0.0) -> pool.Ending:
         if self._channel is None:

@@ -19,6 +19,7 @@ from kgen_guard.dispatch import (
     makes_new_values,
     op_name,
 )
+from kgen_guard.runner.background import Background
 from kgen_guard.runner.buffers import Buffers
 from kgen_guard.runner.protocol import Call, TorchOp
 
@@ -26,8 +27,9 @@ _SMALL_BYTES = 2**24
 
 
 class TorchWatch(OpMode):
-    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool) -> None:
+    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool, background: Background) -> None:
         super().__init__()
+        self._background = background
         self.ops: dict[tuple[str, bool], TorchOp] = {}
         self.tf32: str | None = None
         _use_plain_convolutions()
@@ -35,14 +37,24 @@ class TorchWatch(OpMode):
         self._draws = None if call.draw_seed is None else SharedDraws(call.draw_seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op_name(func), kwargs or {}
+        if func.is_view or op_name(func) == "record_stream":
+            return func(*args, **(kwargs or {}))
+        if op_name(func) not in UNINITIALISED:
+            with self._background.work():
+                return self._run(func, args, kwargs or {})
+        result = self._run(func, args, kwargs or {})
+        self._background.allocated()
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = op_name(func)
         args = self._apply_precision(name, args)
         result = _as_on_a_gpu(func, args, kwargs) if self._emulated else func(*args, **kwargs)
         if self._draws is not None and name in DRAWS and result.ndim:
             return result.copy_(self._draws(result.shape, DRAWS[name]))
         if computes(func) and not (isinstance(result, Tensor) and result.dtype == torch.bool):
             self._note(name, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
-        if type(result) is not Tensor or func.is_view or func._schema.is_mutable or not result.numel():
+        if type(result) is not Tensor or func._schema.is_mutable or not result.numel():
             return result
         if self._buffers is None:
             return result.zero_() if self._emulated and name in UNINITIALISED else result

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from kgen_guard.runner import worker
+from kgen_guard.runner import service
 from kgen_guard.runner.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES, MAX_PROCESSES
 from kgen_guard.runner.processes import empty_folder, kill_descendants, oom_kills
 
@@ -125,7 +125,7 @@ def _become_worker(descriptors: list[int], sink: int) -> None:
             resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, MAX_FILE_BYTES))
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
-        worker.serve(socket.socket(fileno=descriptors[0]), descriptors[1])
+        service.serve(socket.socket(fileno=descriptors[0]), descriptors[1])
     except BaseException:
         traceback.print_exc()
     finally:
@@ -134,7 +134,7 @@ def _become_worker(descriptors: list[int], sink: int) -> None:
 
 def main(control: socket.socket, scratch: Path) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    worker.warm_up()
+    service.warm_up()
     shutil.rmtree(scratch / "compiled", ignore_errors=True)
     with contextlib.suppress(ConnectionError):
         control.send(b"{}")

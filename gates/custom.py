@@ -1,0 +1,55 @@
+"""The base of the gates that users write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from kgen_guard.gates.base import Gate
+from kgen_guard.judge.evidence import NotRun, finding
+from kgen_guard.judge.lab import Lab
+from kgen_guard.records import Finding, Probe
+from kgen_guard.text import one_line
+
+
+class CustomGate(Gate):
+    """Give it an `id`, and override `check`, `vary` or both. It runs in the verifier's process."""
+
+    title = contract = "custom"
+
+    def vary(self, base: Probe) -> Iterable[Probe]:
+        """The probes to run, such as `base.but(dtype="bf16")`. `base` is small, with signed values."""
+        return [base]
+
+    def check(self, inputs: dict[str, Any], outputs: dict[str, Tensor | None]) -> str | None:
+        """What is wrong with one call, or None. Unless this is overridden, outputs are held against the oracle."""
+        return None
+
+    def probes(self, lab: Lab) -> Iterator[Probe]:
+        try:
+            chosen = [Probe.model_validate(dict(probe)) for probe in self.vary(lab.base)]
+            for probe in chosen:
+                lab.op.require(probe)
+        except Exception as error:
+            raise self._broken("vary", error) from None
+        return iter(chosen)
+
+    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+        if type(self).check is CustomGate.check:
+            return lab.check(probe)
+        trial = lab.observe(probe)
+        case = trial.case.mapped(Tensor.clone)  # The original is cached, and shared with every other gate.
+        try:
+            message = self.check({**case.inputs, **case.weights}, trial.outputs)
+            if message is not None and not isinstance(message, str):
+                raise TypeError(f"it must return a message or None, not a {type(message).__name__}")
+        except AssertionError as error:
+            message = str(error) or f"an assertion of {type(self).__name__} fails"
+        except Exception as error:
+            raise self._broken("check", error) from None
+        return [finding("custom", message, probe)] if message else []
+
+    def _broken(self, method: str, error: Exception) -> NotRun:
+        return NotRun(one_line(f"{type(self).__name__}.{method} raises {type(error).__name__}: {error}"))
