@@ -10,6 +10,8 @@ from kgen_guard.settings import Conditions
 
 Outcome = Literal["pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"]
 Stop = Literal["passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"]
+Feedback = Literal["strict", "loose", "none"]
+"""What a model is told of its last kernel: the gates' findings, the loose check's message, or nothing."""
 
 
 class Job(Conditions):
@@ -49,6 +51,12 @@ class Round(Record):
     def settled(self) -> bool:
         """False if the provider or the verifier failed: the run ends, and resuming repeats this round."""
         return self.outcome not in ("provider_error", "inconclusive")
+
+    def accepted(self, feedback: Feedback) -> bool:
+        """Whether repairs end here. Without strict feedback, even being asked again must not betray the gates."""
+        if feedback == "strict":
+            return self.outcome == "pass"
+        return self.report is not None and self.report.loose.passed
 
 
 class LoopResult(Record):
