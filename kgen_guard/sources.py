@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import os
 import tokenize
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kgen_guard.decoding import encoding_of
 from kgen_guard.errors import UsageError
 from kgen_guard.extract import extract_code
 from kgen_guard.text import one_line
@@ -38,7 +38,7 @@ def read_text(path: Path, what: str) -> str:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if encoding_of(data) == "utf-16":
         return data.decode("utf-16", errors="replace")
     try:
         return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])

@@ -13,15 +13,17 @@ from rich.text import Text
 
 from kgen_guard.cli import options
 from kgen_guard.cli.render import STYLES
-from kgen_guard.settings import resolve
 from kgen_guard.studies.audit import run
 from kgen_guard.studies.audit.inputs import TaskSet
 from kgen_guard.studies.audit.records import AuditRow, AuditSummary
+from kgen_guard.studies.judges.site import open_site
 from kgen_guard.text import one_line
 
 _SOURCE = "A KernelBench run folder, a folder of kernels named after their problems, or a JSONL file of pairs."
 _PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a run."
 _OUT = "The audit's folder. Default: one under runs/ for this set, so that the same command resumes."
+Jobs = Annotated[int | None, typer.Option(help="Kernels verified at a time. Default: the cores, up to 8 a GPU.")]
+Ray = Annotated[str | None, typer.Option(metavar="HOST:PORT|auto", help="Verify on this Ray cluster.")]
 
 
 @options.verifying()
@@ -30,7 +32,8 @@ def audit(
     problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,
     op: options.OpName = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=_OUT)] = None,
-    jobs: Annotated[int | None, typer.Option(help="Kernels at a time. Default: the cores, up to 8 a GPU.")] = None,
+    jobs: Jobs = None,
+    ray: Ray = None,
     retry: Annotated[bool, typer.Option("--retry", help="Verify again the stored rows without a verdict.")] = False,
     eval_results: Annotated[
         bool, typer.Option("--eval-results", help="Write KernelBench's eval_results.json into the audit's folder.")
@@ -43,15 +46,15 @@ def audit(
     Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
     """
     tasks = TaskSet(source, problems, op)
-    chosen = resolve(**settings)
-    judges = run.slots(chosen, every_gpu=":" not in settings["device"], jobs=jobs)
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar:
+    bar = Progress(*columns, console=log, transient=True, disable=not log.is_terminal)
+    with open_site(settings, jobs, ray) as site, bar:
         progress = bar.add_task("", total=None)
 
         def started(folder: Path, total: int, stored: int) -> None:
-            log.print(Text(one_line(f"{total} rows, {stored} of them stored in {folder}; {len(judges)} at a time")))
+            at_once = len(site.shared)
+            log.print(Text(one_line(f"{total} rows, {stored} of them stored in {folder}; {at_once} at a time")))
             bar.update(progress, total=total, completed=stored)
 
         def finished(row: AuditRow) -> None:
@@ -62,7 +65,7 @@ def audit(
             summary = run.audit(
                 source,
                 tasks,
-                judges,
+                site,
                 out=out,
                 retry=retry,
                 eval_results=eval_results,
@@ -75,7 +78,7 @@ def audit(
     if as_json:
         options.print_json(summary)
     else:
-        _print_summary(Console(), summary, strict=chosen.checks == "strict", partial=chosen.fail_fast)
+        _print_summary(Console(), summary, strict=site.settings.checks == "strict", partial=site.settings.fail_fast)
     failures = summary.loose_pass_strict_fail + summary.loose_fail_strict_fail
     raise typer.Exit(1 if failures else 3 if summary.inconclusive + summary.unusable else 0)
 

@@ -10,13 +10,13 @@ from kgen_guard.errors import VerifierError
 from kgen_guard.extract import extract_code
 from kgen_guard.loop.limits import Limits
 from kgen_guard.loop.prompting import next_prompt
-from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
+from kgen_guard.loop.records import Feedback, Job, LoopResult, Round, Stop, best_of, verdict_of
 from kgen_guard.loop.watcher import Watcher
 from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, ProviderError, Reply, Request, ask
 from kgen_guard.providers.base import digest
-from kgen_guard.records import Report
+from kgen_guard.records import Report, Timing
 from kgen_guard.run_folder import RunFolder
 from kgen_guard.settings import Settings
 from kgen_guard.sources import MAX_SOURCE_BYTES
@@ -27,7 +27,8 @@ from kgen_guard.verifier import verify
 
 @dataclass
 class Loop:
-    job: Job
+    """Plays rounds in one folder. A subclass may change how it asks, verifies and times."""
+
     op: Op
     model: Model
     settings: Settings
@@ -35,31 +36,49 @@ class Loop:
     prompts: Prompts
     folder: RunFolder
     watcher: Watcher
+    feedback: Feedback = "strict"
     rounds: list[Round] = field(default_factory=list)
 
-    def run(self) -> LoopResult:
-        self.rounds = _settled_rounds(self.folder)
-        self.watcher.opened(self.job, self.folder.path, self.rounds)
-        while (stop := self.limits.stop(self.rounds, self.model.replies)) is None:
-            self.folder.file("result.json").unlink(missing_ok=True)
-            round = self._play(len(self.rounds) + 1)
-            self.folder.write("round.json", round, round.number)
-            self.rounds.append(round)
-            self._keep_best()
-            self.watcher.finished(round)
+    def run(self, job: Job) -> LoopResult:
+        self.rounds = settled_rounds(self.folder)
+        self.watcher.opened(job, self.folder.path, self.rounds)
+        stop = self.play_on()
         best = self._keep_best()
         result = LoopResult(
             verdict=verdict_of(self.rounds),
             stop=stop,
-            op=self.job.op,
-            model=self.job.model,
-            scripted=self.job.scripted,
+            op=job.op,
+            model=job.model,
+            scripted=job.scripted,
             folder=str(self.folder.path),
             best_round=best.number if best else None,
             rounds=self.rounds,
         )
         self.folder.write("result.json", result)
         return result
+
+    def play_on(self) -> Stop:
+        while (stop := self.limits.stop(self.rounds, self.model.replies, self.feedback)) is None:
+            self.folder.file("result.json").unlink(missing_ok=True)
+            round = self._play(len(self.rounds) + 1)
+            self.folder.write("round.json", round, round.number)
+            self.rounds.append(round)
+            self._keep_best()
+            self.watcher.finished(round)
+        return stop
+
+    def ask(self, request: Request) -> Reply:
+        return ask(self.model, request, self.watcher.note)
+
+    def verify(self, kernel: Path, seed: int) -> Report:
+        with self.watcher.verifying() as progress:
+            return verify(kernel, self.op, progress=progress, **{**dict(self.settings), "seed": seed})
+
+    def time(self, source: str) -> Timing | None:
+        if self.settings.emulated:
+            return None
+        with self.watcher.waiting("Timing"):
+            return time_against_baseline(source, self.op, self.settings)
 
     def _play(self, number: int) -> Round:
         self.watcher.started(number)
@@ -84,12 +103,12 @@ class Loop:
         """The stored reply if there is one. A new one is on disk before anything else is done with it."""
         reply = self.folder.read("reply.json", Reply, number)
         if reply is None:
-            prompt = next_prompt(self.prompts, self.op, self.settings, self.rounds)
+            prompt = next_prompt(self.prompts, self.op, self.settings, self.rounds, self.feedback)
             self.folder.write("prompt.md", prompt, number)
             with self.watcher.waiting(f"Asking {self.model.name}"):
                 deadline = time.monotonic() + self.limits.seconds_left(self.rounds)
                 request = Request(prompt, number, self.limits.reply_tokens, deadline)
-                reply = ask(self.model, request, self.watcher.note)
+                reply = self.ask(request)
                 self.folder.write("reply.json", reply, number)
         else:
             self.watcher.note("Using the stored reply.")
@@ -98,15 +117,19 @@ class Loop:
 
     def _judge(self, number: int, source: str) -> Round:
         kernel = self.folder.write("kernel.py", source, number)
-        # A repair is first tried on the seed that showed the fault.
-        seed = next((round.report.seed for round in self.rounds[::-1] if round.report), self.settings.seed)
+        blind = self.feedback != "strict"
+        # A repair is first tried on the seed that showed the fault, if the model was told of it.
+        seeds = (round.report.seed for round in self.rounds[::-1] if round.report and not blind)
+        seed = next(seeds, self.settings.seed)
         fresh_seed = (seed + 1 + int(digest(source)[:7], 16)) % 2**31
         try:
             report = self._verify(kernel, seed, "report.json", number)
             if report.passed:
                 self.watcher.note(f"Passed on seed {seed}. Confirming on seed {fresh_seed}.")
                 confirmation = self._verify(kernel, fresh_seed, "confirmation.json", number)
-                report = report if confirmation.passed else confirmation
+                if not confirmation.passed:
+                    # Only a strict pass meets a second seed, so that seed's loose verdict would betray it.
+                    report = confirmation.model_copy(update={"loose": report.loose}) if blind else confirmation
         except VerifierError as error:
             return Round(number=number, outcome="inconclusive", reason=one_line(str(error)), source=source)
         round = Round(number=number, outcome=report.verdict, reason=report.reason, source=source, report=report)
@@ -115,20 +138,17 @@ class Loop:
         return round.model_copy(update={"confirmed_on_seed": fresh_seed, **self._time(number, source)})
 
     def _verify(self, kernel: Path, seed: int, name: str, number: int) -> Report:
-        with self.watcher.verifying() as progress:
-            report = verify(kernel, self.op, progress=progress, **{**dict(self.settings), "seed": seed})
+        report = self.verify(kernel, seed)
         self.folder.write(name, report, number)
         return report
 
     def _time(self, number: int, source: str) -> dict[str, object]:
-        if self.settings.emulated:
-            return {}
         try:
-            with self.watcher.waiting("Timing"):
-                timing = time_against_baseline(source, self.op, self.settings)
+            timing = self.time(source)
         except VerifierError as error:
             return {"reason": f"not timed: {one_line(str(error))}"}
-        self.folder.write("timing.json", timing, number)
+        if timing:
+            self.folder.write("timing.json", timing, number)
         return {"timing": timing}
 
     def _keep_best(self) -> Round | None:
@@ -138,7 +158,7 @@ class Loop:
         return best
 
 
-def _settled_rounds(folder: RunFolder) -> list[Round]:
+def settled_rounds(folder: RunFolder) -> list[Round]:
     rounds: list[Round] = []
     while (round := folder.read("round.json", Round, len(rounds) + 1)) and round.settled:
         rounds.append(round)

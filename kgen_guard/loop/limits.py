@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen_guard.errors import UsageError
-from kgen_guard.loop.records import Round, Stop
+from kgen_guard.loop.records import Feedback, Round, Stop
 
 DEFAULT_ROUNDS = 5
 
@@ -33,11 +33,11 @@ class Limits:
     def seconds_left(self, rounds: Sequence[Round]) -> float:
         return (self.time_limit or math.inf) - sum(round.seconds for round in rounds)
 
-    def stop(self, rounds: Sequence[Round], replies: float) -> Stop | None:
+    def stop(self, rounds: Sequence[Round], replies: float, feedback: Feedback = "strict") -> Stop | None:
         """Why no further round should start, if none should."""
         if rounds and not rounds[-1].settled:
             return "provider_error" if rounds[-1].outcome == "provider_error" else "inconclusive"
-        first_pass = next((round for round in rounds if round.outcome == "pass"), None)
+        first_pass = next((round for round in rounds if round.accepted(feedback)), None)
         if first_pass is None and len(rounds) >= self.rounds:
             return "round_limit"
         if first_pass and (first_pass.timing is None or len(rounds) >= first_pass.number + self.speed_rounds):

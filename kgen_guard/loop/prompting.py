@@ -7,17 +7,21 @@ from importlib import import_module, metadata
 
 from kgen_guard.feedback import feedback
 from kgen_guard.gates import GATES
-from kgen_guard.loop.records import Round, best_of
+from kgen_guard.loop.records import Feedback, Round, best_of
 from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
 from kgen_guard.settings import Settings
+from kgen_guard.text import one_line
 
 
-def next_prompt(prompts: Prompts, op: Op, settings: Settings, rounds: Sequence[Round]) -> str:
-    best = best_of(rounds)
-    judged = [round for round in rounds if round.report]
-    reports = [round.report for round in rounds if round.report]
-    last = judged[-1] if judged else None
+def next_prompt(
+    prompts: Prompts, op: Op, settings: Settings, rounds: Sequence[Round], told: Feedback = "strict"
+) -> str:
+    """Unless the feedback is strict, no variable depends on the gates, so no template can reveal their verdict."""
+    number = len(rounds) + 1
+    rounds = () if told == "none" else rounds
+    best = best_of(rounds) if told == "strict" else None
+    last = next((round for round in rounds[::-1] if round.report), None)
     return prompts.render(
         "speed" if best else "repair" if last else "write",
         op=op.name,
@@ -30,14 +34,21 @@ def next_prompt(prompts: Prompts, op: Op, settings: Settings, rounds: Sequence[R
         emulated=settings.emulated,
         triton_version=_version("triton"),
         torch_version=_version("torch"),
-        round=len(rounds) + 1,
+        round=number,
         source=last and last.source,
-        timing=last and last.timing,
-        feedback=feedback(reports[-1], last.source, reports[:-1]) if last and last.outcome == "fail" else None,
+        timing=last.timing if last and best else None,
+        feedback=last and _why_rejected(last, rounds, told),
         lost=rounds[-1].outcome if rounds and rounds[-1] is not last else None,
         best_source=best and best.source,
         best_timing=best and best.timing,
     )
+
+
+def _why_rejected(last: Round, rounds: Sequence[Round], told: Feedback) -> str | None:
+    *earlier, report = (round.report for round in rounds if round.report)
+    if told == "strict":
+        return feedback(report, last.source, earlier) if last.outcome == "fail" else None
+    return f"The kernel fails the allclose test at the op's own shape: {one_line(report.loose.message or '', 600)}"
 
 
 def _version(package: str) -> str:

@@ -87,4 +87,4 @@ def repair_loop(
     from kgen_guard.loop.engine import Loop  # Loads torch, which a reader of stored runs does not need.
 
     with open_folder(path, job) as folder:
-        return Loop(job, op, provider, settings, limits, templates, folder, _watcher or Watcher()).run()
+        return Loop(op, provider, settings, limits, templates, folder, _watcher or Watcher()).run(job)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from kgen_guard.errors import UsageError
 from kgen_guard.providers.asking import ask
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request
-from kgen_guard.providers.keys import find_endpoint, has_key
+from kgen_guard.providers.habits import HabitModel
+from kgen_guard.providers.keys import BASE_URL_KEY, find_endpoint, has_key
 from kgen_guard.providers.local import CommandModel, FunctionModel
 from kgen_guard.providers.recorded import replay_model, scripted_model
 
@@ -25,14 +26,19 @@ def default_model() -> tuple[str, str]:
     return "scripted", "neither OPENAI_API_KEY nor ANTHROPIC_API_KEY is set"
 
 
-def resolve_model(model: str | Callable[[str], str] | None, op_name: str, base_url: str | None = None) -> Model:
+def resolve_model(
+    model: str | Callable[[str], str] | None,
+    op_name: str,
+    base_url: str | None = None,
+    key_variable: str = BASE_URL_KEY,
+) -> Model:
     """The model that a `--model` value or a function stands for. Sends nothing."""
     if isinstance(model, str):
         provider, _, rest = model.strip().partition(":")
         if provider in DEFAULT_MODELS:
-            return _hosted(provider, rest.strip(), base_url)
+            return _hosted(provider, rest.strip(), base_url, key_variable)
         if base_url is not None and provider not in ("", "cmd", "replay", "scripted"):
-            return _hosted("openai", model.strip(), base_url)
+            return _hosted("openai", model.strip(), base_url, key_variable)
     if base_url is not None:
         raise UsageError("--base-url needs the name of the server's model, as in --model openai:NAME")
     if model is None:
@@ -45,17 +51,19 @@ def resolve_model(model: str | Callable[[str], str] | None, op_name: str, base_u
         return CommandModel(rest)
     if provider == "replay":
         return replay_model(rest)
-    if provider != "scripted" or rest:
+    if provider != "scripted":
         raise UsageError(f"unknown model: --model takes {_FORMS}")
+    if rest:
+        return HabitModel(rest, op_name)
     if scripted := scripted_model(op_name):
         return scripted
     raise UsageError(f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model")
 
 
-def _hosted(provider: str, name: str, base_url: str | None) -> Model:
+def _hosted(provider: str, name: str, base_url: str | None, key_variable: str) -> Model:
     if base_url is not None and not name:
         raise UsageError(f"--base-url needs the name of the server's model, as in --model {provider}:NAME")
-    endpoint = find_endpoint(provider, base_url)
+    endpoint = find_endpoint(provider, base_url, key_variable)
     if provider == "openai":
         from kgen_guard.providers.openai_api import OpenAIModel
 

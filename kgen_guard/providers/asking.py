@@ -16,7 +16,12 @@ LONGEST_WAIT = 300.0
 _backoff = wait_exponential_jitter(max=30)
 
 
-def ask(model: Model, request: Request, on_retry: Callable[[str], None] | None = None) -> Reply:
+def ask(
+    model: Model,
+    request: Request,
+    on_retry: Callable[[str], None] | None = None,
+    before_each: Callable[[], None] = lambda: None,
+) -> Reply:
     """The model's reply, or a ProviderError whose one-line message is safe to store."""
 
     def safe(error: BaseException) -> str:
@@ -34,6 +39,7 @@ def ask(model: Model, request: Request, on_retry: Callable[[str], None] | None =
         retry=retry_if_exception(lambda error: isinstance(error, ProviderError) and error.transient),
         wait=lambda state: _error(state).retry_after or _backoff(state),
         stop=give_up,
+        before=lambda _: before_each(),
         before_sleep=announce,
         sleep=_sleep,
         reraise=True,

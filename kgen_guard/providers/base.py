@@ -55,6 +55,9 @@ class Request:
     reply_tokens: int | None = None
     deadline: float = math.inf
     """On the clock of `time.monotonic`."""
+    sample: int = 1
+    """Which of several independent attempts this is. Only a scripted model looks at it."""
+    temperature: float | None = None
 
     def seconds_left(self, at_most: float = math.inf) -> float:
         """The time until the deadline. Raises once it has passed."""
@@ -72,6 +75,7 @@ class Model(ABC):
     fingerprint: str = ""
     """Tells apart models of the same name."""
     scripted: bool = False
+    takes_temperature: bool = False
     replies: float = math.inf
     """How many rounds it can answer."""
     secrets: tuple[str, ...] = ()

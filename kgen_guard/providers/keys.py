@@ -41,8 +41,11 @@ def has_key(provider: str) -> bool:
     return bool(os.environ.get(f"{provider.upper()}_API_KEY", "").strip())
 
 
-def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
-    """A provider's key goes to the provider, or to the URL set beside it in the environment. Nowhere else."""
+def find_endpoint(provider: str, base_url: str | None, key_variable: str = BASE_URL_KEY) -> Endpoint:
+    """A provider's key goes to the provider, or to the URL set beside it in the environment. Nowhere else.
+
+    Any other server gets the key in `key_variable`.
+    """
     prefix, official = provider.upper(), OFFICIAL_URLS[provider]
     own_url = os.environ.get(f"{prefix}_BASE_URL", "").strip().rstrip("/") or official
     url = own_url if base_url is None else base_url.strip().rstrip("/")
@@ -59,7 +62,7 @@ def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
         *(h.split(":")[0].strip() for h in custom if ":" in h),
     )
     # The SDKs insist on a key, and would look for one themselves if given none.
-    return Endpoint(url, _key(BASE_URL_KEY) or "none", BASE_URL_KEY, withheld_headers=withheld)
+    return Endpoint(url, _key(key_variable) or "none", key_variable, withheld_headers=withheld)
 
 
 def _key(variable: str) -> str:

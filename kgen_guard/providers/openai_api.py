@@ -17,6 +17,8 @@ _TRANSIENT_CODES = (None, "server_error", "rate_limit_exceeded")
 
 
 class OpenAIModel(HostedModel):
+    takes_temperature = True
+
     def answer(self, request: Request) -> Reply:
         headers: dict[str, Any] = self.headers(openai.omit)
         try:
@@ -36,6 +38,7 @@ class OpenAIModel(HostedModel):
             model=self.model,
             input=request.prompt,
             max_output_tokens=request.reply_tokens or openai.omit,
+            temperature=openai.omit if request.temperature is None else request.temperature,
             store=False,
             stream=True,
         ) as stream:
@@ -56,6 +59,7 @@ class OpenAIModel(HostedModel):
                 model=self.model,
                 messages=[{"role": "user", "content": request.prompt}],
                 stream=True,
+                temperature=openai.omit if request.temperature is None else request.temperature,
                 stream_options={"include_usage": True},
                 extra_body={limit: request.reply_tokens} if request.reply_tokens else None,
             )

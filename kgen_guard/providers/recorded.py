@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kgen_guard.decoding import decode
 from kgen_guard.errors import UsageError
 from kgen_guard.extract import fenced
 from kgen_guard.providers.base import Model, Reply, Request, digest
@@ -37,9 +37,12 @@ def scripted_model(op_name: str) -> RecordedModel | None:
     sources = script(op_name)
     if not sources:
         return None
-    label = "This reply is scripted: no language model wrote it."
-    replies = [Reply(text=f"{label}\n\n{fenced(source, 'python')}\n") for source in sources]
-    return RecordedModel("scripted", replies, scripted=True)
+    return RecordedModel("scripted", [scripted_reply(source) for source in sources], scripted=True)
+
+
+def scripted_reply(source: str | None) -> Reply:
+    code = "" if source is None else f"\n{fenced(source, 'python')}\n"
+    return Reply(text=f"This reply is scripted: no language model wrote it.\n{code}")
 
 
 def replay_model(place: str) -> RecordedModel:
@@ -65,7 +68,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _replies(file: Path) -> list[Reply]:
-    text = _decode(file)
+    text = decode(file.read_bytes(), str(file))
     if file.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return [Reply(text=text)] if text.strip() else []
     return [
@@ -73,16 +76,6 @@ def _replies(file: Path) -> list[Reply]:
         for line, value in _json_values(text, file)
         for item in (value if isinstance(value, list) else [value])
     ]
-
-
-def _decode(file: Path) -> str:
-    data = file.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def _json_values(text: str, file: Path) -> Iterator[tuple[int, object]]:

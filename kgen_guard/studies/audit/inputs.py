@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kgen_guard import sources
+from kgen_guard.decoding import encoding_of
 from kgen_guard.errors import UsageError
 from kgen_guard.ops import check_name
 from kgen_guard.studies.audit.records import Sample
@@ -61,7 +61,7 @@ class TaskSet:
         return self._from_folder() if self._source.is_dir() else self._from_jsonl()
 
     def _from_folder(self) -> Iterator[Task]:
-        files = [path for path in _files(self._source) if path.suffix in _KERNEL_ENDINGS]
+        files = [path for path in files_under(self._source) if path.suffix in _KERNEL_ENDINGS]
         samples = [path for path in files if _SAMPLE.fullmatch(path.stem)]
         for path in samples or (path for path in files if not re.match("readme|licen[cs]e|__init__", path.stem, re.I)):
             relative = path.relative_to(self._source)
@@ -117,7 +117,7 @@ class _ProblemIndex:
         if not folder.is_dir():
             raise UsageError(f"the problems folder {folder} does not exist")
         self._folder = folder
-        self._files = [path for path in _files(folder) if path.suffix == ".py"]
+        self._files = [path for path in files_under(folder) if path.suffix == ".py"]
 
     def find(self, kernel: Path, sample: Sample | None) -> Path:
         if sample is None:
@@ -141,7 +141,7 @@ def _kernelbench_beside(run: Path) -> Path:
     raise UsageError(f"say what the kernels in {run} must compute, with --problems DIR or --op NAME")
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     def natural(name: str) -> str:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
@@ -154,7 +154,7 @@ def _lines(path: Path) -> Iterator[str]:
     """The rest of a line that is too long is skipped without being held in memory."""
     try:
         with path.open("rb") as file:
-            encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+            encoding = encoding_of(file.read(2))
         with path.open(encoding=encoding, errors="replace") as text:
             while line := (rest := text.readline(_MAX_LINE + 1)):
                 while rest and not rest.endswith("\n"):

@@ -3,44 +3,28 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kgen_guard.errors import UsageError
 from kgen_guard.kernelbench import result_of
-from kgen_guard.records import GATE_IDS, INTEGRITY
+from kgen_guard.records import GATE_IDS, INTEGRITY, Report
 from kgen_guard.run_folder import RunFolder, default_path, open_folder
-from kgen_guard.settings import Settings
-from kgen_guard.studies.audit.inputs import TaskSet
-from kgen_guard.studies.audit.judges import verify_all
+from kgen_guard.studies.audit.inputs import Task, TaskSet
 from kgen_guard.studies.audit.records import AuditJob, AuditRow, AuditSummary
 from kgen_guard.studies.audit.store import RowStore
-
-_JOBS_PER_GPU = 8
-MAX_JOBS = 256
-
-
-def slots(settings: Settings, every_gpu: bool, jobs: int | None) -> list[Settings]:
-    """One entry for each kernel that is verified at a time, dealt out over the GPUs."""
-    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
-        raise UsageError(f"--jobs must lie between 1 and {MAX_JOBS}, not {jobs}")
-    cores, devices = len(os.sched_getaffinity(0)), [settings.device]
-    if every_gpu and not settings.emulated:
-        import torch
-
-        names = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
-        devices = [device for device, name in names.items() if name == settings.hardware]
-    jobs = jobs or min(cores, 16 if settings.emulated else _JOBS_PER_GPU * len(devices))
-    return [settings.model_copy(update={"device": devices[at % len(devices)]}) for at in range(jobs)]
+from kgen_guard.studies.judges.pool import JudgePool
+from kgen_guard.studies.judges.site import Site
+from kgen_guard.studies.judges.work import Result, Unjudged, Work, crowded_out
+from kgen_guard.text import one_line
 
 
 def audit(
     source: Path,
     tasks: TaskSet,
-    judges: list[Settings],
+    site: Site,
     *,
     out: Path | None = None,
     retry: bool = False,
@@ -49,7 +33,7 @@ def audit(
     finished: Callable[[AuditRow], None] = lambda _: None,
 ) -> AuditSummary:
     """`started` gets the folder, the number of rows and how many are stored. `finished` gets each new row."""
-    begun, settings = time.monotonic(), judges[0]
+    begun, settings = time.monotonic(), site.settings
     job = AuditJob(source=source.resolve().name, fail_fast=settings.fail_fast, **settings.conditions())
     path = out or default_path(f"audit {job.source[:60]}", job, str(source.resolve()))
     if next(iter(tasks), None) is None:
@@ -58,9 +42,12 @@ def audit(
         store = RowStore(folder.file("rows.jsonl"))
         stored = Counter(store.has(task.id, task.digest, conclusive=retry) for task in tasks)
         started(path, stored.total(), stored[True])
-        for row in verify_all((task for task in tasks if not store.has(task.id, task.digest, retry)), judges):
+
+        def record(row: AuditRow) -> None:
             store.add(row)
             finished(row)
+
+        _verify_all((task for task in tasks if not store.has(task.id, task.digest, retry)), site, record)
         summary = AuditSummary.model_validate({
             **_counts(store.read(task.id for task in tasks)),
             "folder": str(path),
@@ -72,6 +59,39 @@ def audit(
         if eval_results:
             _write_eval_results(folder, store.read(task.id for task in tasks))
     return summary
+
+
+def _verify_all(tasks: Iterable[Task], site: Site, record: Callable[[AuditRow], None]) -> None:
+    """A kernel that finds no room on a shared GPU is verified again at the end, alone."""
+
+    def works(tasks: Iterable[Task]) -> Iterator[tuple[Task, Work]]:
+        for task in tasks:
+            if task.error is None:
+                yield task, Work(task.kernel, task.kernel_path, task.op, task.problem, task.problem_path)
+            else:
+                record(_row(task, Unjudged(task.error)))
+
+    again: list[Task] = []
+    with JudgePool(site) as judges:
+        for task, result in judges.results(works(tasks)):
+            row = _row(task, result)
+            if crowded_out(row.report) and len(site.shared) > len(site.alone):
+                again.append(task)
+            else:
+                record(row)
+    with JudgePool(site, alone=True) as judges:
+        for task, result in judges.results(works(again)):
+            record(_row(task, result))
+
+
+def _row(task: Task, result: Result) -> AuditRow:
+    return AuditRow(
+        id=task.id,
+        digest=task.digest,
+        sample=task.sample,
+        report=result if isinstance(result, Report) else None,
+        error=one_line(result.reason, 600) if isinstance(result, Unjudged) else None,
+    )
 
 
 def _counts(rows: Iterable[AuditRow]) -> dict[str, object]:

@@ -1,0 +1,131 @@
+"""Shows a comparison's figures in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kgen_guard.studies.compare.records import COUNTED, CompareSummary, Estimate, Score
+from kgen_guard.text import one_line
+
+if TYPE_CHECKING:
+    from kgen_guard.studies.compare.size import Size
+
+_SCRIPTED = "A scripted model is no language model: its replies are bundled, and its rates follow from its script."
+
+
+def print_summary(console: Console, summary: CompareSummary) -> None:
+    scores = summary.scores
+    by_feedback = len({score.feedback for score in scores}) > 1
+
+    def table(title: str, head: Iterable[object], cells: Callable[[Score], Iterable[object]]) -> None:
+        def who(score: Score) -> Sequence[str]:
+            return (score.label.rpartition(", ")[0], score.feedback) if by_feedback else (score.label,)
+
+        names = ("model", "feedback")[: 1 + by_feedback]
+        _say(console, title, "bold")
+        _table(console, (*names, *head), [(*who(score), *cells(score)) for score in scores], left=len(names))
+
+    _heading(console, summary, f" ({summary.hardware})", scripted=any(score.scripted for score in scores))
+    for k in sorted({each.k for score in scores for each in score.pass_at_k}):
+        table(f"pass@{k}, in %, with 95% intervals", ("loose", "strict", "gap"), partial(_pass_at_k, k))
+        for score in scores:
+            for each in score.pass_at_k:
+                if each.k == k and each.tasks < len(summary.tasks):
+                    _say(console, f"{score.label} has enough attempts on only {each.tasks} of the tasks.", "yellow")
+    if any(score.by_round for score in scores):
+        if summary.rounds > 1:
+            table("pass@1 by round, loose / strict, in %", range(1, summary.rounds + 1), _curve)
+        table("Faults of the final kernels", ("tolerance-free, %", "by gate"), _faults)
+    if measured := next((score.fast_p for score in scores if score.fast_p), None):
+        table("Speed, in %", (*(f"fast_{each.p:g}" for each in measured), "not timed"), partial(_speed, len(measured)))
+    else:
+        _say(console, f"fast_p: not measured{', as timing needs a GPU' if summary.hardware == 'emulated' else ''}.")
+    ways = [way for way in scores[0].outcomes if way in COUNTED or any(score.outcomes[way] for score in scores)]
+    table("Attempts", (way.replace("_", " ") for way in ways), lambda score: (score.outcomes[way] for way in ways))
+    if any(not score.scripted or score.cost is not None for score in scores):
+        table("Spent", ("requests", "input tokens", "output tokens", "cost"), _spending)
+    if not summary.complete:
+        left = "Provider errors and inconclusive or unfinished attempts are in no rate. The same command resumes them."
+        _say(console, left, "yellow")
+    _say(console, f"Stored in {summary.folder}", "dim")
+
+
+def print_size(console: Console, size: Size) -> None:
+    def amount(tokens: int | None, cost: float | None) -> str:
+        return "no limit" if tokens is None else f"{tokens:,}" + ("" if cost is None else f" (cost {_money(cost)})")
+
+    _heading(console, size, "", scripted=any(each.scripted for each in size.entrants))
+    rows = [
+        (
+            each.label,
+            f"{each.attempts:,} to {each.most_requests:,}",
+            "~" + amount(each.first_input_tokens, each.first_input_cost),
+            amount(each.most_output_tokens, each.most_output_cost),
+        )
+        for each in size.entrants
+    ]
+    console.print()
+    _table(console, ("", "requests", "first prompts, tokens", "most output tokens"), rows)
+    attempts, most = (sum(getattr(each, name) for each in size.entrants) for name in ("attempts", "most_requests"))
+    _say(console, f"{attempts:,} attempts and at most {most:,} kernels to verify. Nothing was sent or written.")
+
+
+def _heading(console: Console, run: CompareSummary | Size, where: str, scripted: bool) -> None:
+    tasks = ", ".join(run.tasks) if len(run.tasks) <= 6 else f"{len(run.tasks)}"
+    _say(console, f"Tasks: {tasks}. Samples of each: {run.samples}. Rounds: up to {run.rounds}{where}.")
+    for reason in run.left_out.values():
+        _say(console, f"Left out: {reason}", "yellow")
+    if scripted:
+        _say(console, _SCRIPTED, "yellow")
+
+
+def _pass_at_k(k: int, score: Score) -> list[str]:
+    at_k = (each for each in score.pass_at_k if each.k == k)
+    return [_interval(share) for each in at_k for share in (each.loose, each.strict, each.gap)]
+
+
+def _curve(score: Score) -> list[str]:
+    return [f"{100 * each.loose.value:.0f} / {100 * each.strict.value:.0f}" for each in score.by_round]
+
+
+def _faults(score: Score) -> tuple[str, str]:
+    gates = " ".join(f"{gate}:{count}" for gate, count in score.failing_by_gate.items() if count)
+    return _interval(score.tolerance_free), gates or "-"
+
+
+def _speed(columns: int, score: Score) -> list[object]:
+    return [*([_interval(each.share) for each in score.fast_p or ()] or ["not measured"] * columns), score.untimed]
+
+
+def _spending(score: Score) -> tuple[object, ...]:
+    about = "~" if score.tokens_estimated else ""
+    cost = "no price" if score.cost is None else about + _money(score.cost)
+    return score.requests, f"{about}{score.input_tokens:,}", f"{about}{score.output_tokens:,}", cost
+
+
+def _money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.4f}"
+
+
+def _interval(share: Estimate | None) -> str:
+    return "-" if share is None else f"{100 * share.value:.1f} [{round(100 * share.low)}, {round(100 * share.high)}]"
+
+
+def _table(console: Console, head: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for at, title in enumerate(head):
+        table.add_column(Text(str(title)), justify="left" if at < left else "right", overflow="fold")
+    for row in rows:
+        cells = [*row, *["-"] * (len(head) - len(row))]
+        table.add_row(*(Text(one_line(str(cell), 400)) for cell in cells))
+    console.print(table)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(f"\n{one_line(text, 800)}", style), soft_wrap=True)

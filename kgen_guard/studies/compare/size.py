@@ -1,0 +1,59 @@
+"""How large a comparison would be, worked out without a request or a verification."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from kgen_guard.loop.prompting import next_prompt
+from kgen_guard.records import Record
+from kgen_guard.settings import Settings
+from kgen_guard.studies.compare.lineup import Lineup
+
+
+class EntrantSize(Record):
+    label: str
+    scripted: bool
+    attempts: int
+    """Also the fewest requests."""
+    most_requests: int
+    first_input_tokens: int
+    """Of every attempt's first prompt, at four characters each. A repair prompt adds a kernel and its feedback."""
+    most_output_tokens: int | None
+    """None if replies have no limit."""
+    first_input_cost: float | None
+    most_output_cost: float | None
+
+
+class Size(Record):
+    schema_version: Literal[1] = 1
+    tasks: list[str]
+    left_out: dict[str, str]
+    samples: int
+    rounds: int
+    entrants: list[EntrantSize]
+
+
+def size_of(lineup: Lineup, settings: Settings) -> Size:
+    plan = lineup.plan()
+    attempts = plan.samples * len(lineup.assignments)
+    first = plan.samples * sum(
+        len(next_prompt(lineup.prompts, each.op, settings, ())) // 4 for each in lineup.assignments
+    )
+    entrants = []
+    for author in lineup.authors:
+        for entrant in author.entrants:
+            requests = attempts * min(plan.rounds, entrant.replies or plan.rounds)
+            output = author.spec.reply_tokens and author.spec.reply_tokens * requests
+            price = plan.prices.get(entrant.label)
+            entrants.append(EntrantSize(
+                label=entrant.label,
+                scripted=entrant.scripted,
+                attempts=attempts,
+                most_requests=requests,
+                first_input_tokens=first,
+                most_output_tokens=output,
+                first_input_cost=first * price.input / 1e6 if price else None,
+                most_output_cost=output * price.output / 1e6 if price and output else None,
+            ))  # fmt: skip
+    tasks = [each.task.name for each in lineup.assignments]
+    return Size(tasks=tasks, left_out=plan.left_out, samples=plan.samples, rounds=plan.rounds, entrants=entrants)
