@@ -1,77 +1,62 @@
-"""Ray nodes that a test starts on loopback. Run as a program, this file is one such node."""
+"""A Ray cluster on loopback, which contacts no other host."""
 
-import os
-import socket
-import subprocess
-import sys
-import time
-from contextlib import suppress
+import secrets
+import tempfile
+from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     # Without this, Ray finds its own address by opening a socket to a public host, and listens on that address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_health_check_period_ms": "1000",
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@contextmanager
+def empty_cluster():
+    # The folder holds Unix sockets, whose paths must be short.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        for name, value in {**ENVIRONMENT, "RAY_TMPDIR": folder, "TMPDIR": folder}.items():
+            patch.setenv(name, value)
+        from ray._private.node import Node
+        from ray._private.ray_constants import ENABLE_RAY_CLUSTER
+        from ray.cluster_utils import Cluster
+
+        assert not ENABLE_RAY_CLUSTER, "Ray was imported before its environment was set"
+        # Even with the dashboard and usage statistics off, this server asks cloud metadata addresses where it runs.
+        patch.setattr(Node, "start_api_server", lambda *_, **__: None)
+        cluster = Cluster(shutdown_at_exit=False)
+        try:
+            yield cluster
+        finally:
+            for node in cluster.list_all_nodes():
+                kill(node)
 
 
-class Node:
-    def __init__(self, folder, *arguments):
-        log = folder / f"node-{time.monotonic_ns()}.log"
-        common = ("--node-ip-address=127.0.0.1", "--num-cpus=1", "--object-store-memory=80000000", "--block")
-        ports = ("--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0")
-        with log.open("w") as output:
-            self.process = psutil.Popen(
-                [sys.executable, "-u", __file__, "start", *common, *ports, *arguments],
-                cwd=folder,
-                env={**os.environ, **ENVIRONMENT, "RAY_TMPDIR": str(folder), "TMPDIR": str(folder)},
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-        deadline = time.monotonic() + 180
-        while "Ray runtime started" not in log.read_text():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.kill()
-                raise RuntimeError(log.read_text())
-            time.sleep(0.1)
+def add_node(cluster, **options):
+    quiet = {"include_dashboard": False, "no_monitor": True}
+    return cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=80_000_000, **quiet, **options)
 
-    def family(self):
+
+def processes(node):
+    found = []
+    for _, process in node.live_processes():
         with suppress(psutil.Error):
-            return [self.process, *self.process.children(recursive=True)]
-        return []
-
-    def kill(self):
-        """As a power cut would: none of its processes gets to see another die."""
-        family = self.family()
-        for action in (psutil.Process.suspend, psutil.Process.kill):
-            for process in family:
-                with suppress(psutil.Error):
-                    action(process)
-        self.process.wait()
+            root = psutil.Process(process.pid)
+            found += [root, *root.children(recursive=True)]
+    return found
 
 
-def head(folder, *arguments):
-    port = free_port()
-    quiet = ("--disable-usage-stats", "--include-dashboard=false", "--no-monitor")
-    node = Node(folder, "--head", f"--port={port}", *quiet, *arguments)
-    node.address = f"127.0.0.1:{port}"
-    return node
-
-
-if __name__ == "__main__":
-    from ray._private.node import Node as RayNode
-    from ray.scripts.scripts import main
-
-    # Even with the dashboard and usage statistics off, this server asks cloud metadata addresses where it runs.
-    assert callable(RayNode.start_api_server)
-    RayNode.start_api_server = lambda *_, **__: None
-    main()
+def kill(node):
+    """As a power cut would: none of its processes gets to see another die."""
+    family = processes(node)
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in family:
+            with suppress(psutil.Error):
+                action(process)

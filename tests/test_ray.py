@@ -1,13 +1,12 @@
 """`--ray`, on two nodes that the tests start on loopback."""
 
 import json
-import os
+import socket
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -19,7 +18,7 @@ from kgen_guard import UsageError
 from kgen_guard.settings import Settings
 from kgen_guard.studies.judges.site import open_site
 
-pytest.importorskip("ray")
+pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs Ray")
 # It stops at the problem's first line for as long as the file is there, and says which process it is in.
 HELD = """import os, pathlib, time
 if os.path.exists({hold!r}):
@@ -32,13 +31,9 @@ while os.path.exists({hold!r}):
 @pytest.fixture(scope="module")
 def cluster():
     """The head claims a GPU, which only Ray's accounting ever sees."""
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        for name, value in {**ray_nodes.ENVIRONMENT, "RAY_TMPDIR": folder}.items():
-            patch.setenv(name, value)
-        head = ray_nodes.head(Path(folder), "--num-gpus=1")
-        head.folder = Path(folder)
-        yield head
-        head.kill()
+    with ray_nodes.empty_cluster() as cluster:
+        ray_nodes.add_node(cluster, num_gpus=1)
+        yield cluster
 
 
 def verdicts(folder):
@@ -62,7 +57,7 @@ def test_killing_a_node_mid_audit_loses_and_repeats_no_row(cluster, cli, tmp_pat
     assert cli(*arguments, "--out", "local", "--jobs", "1").returncode == 1
 
     hold.touch()
-    second = ray_nodes.Node(cluster.folder, f"--address={cluster.address}", "--num-gpus=0")
+    second = ray_nodes.add_node(cluster)
     command = [sys.executable, "-m", "kgen_guard", *arguments, "--out", "spread", "--ray", cluster.address]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as audit:
         try:
@@ -70,12 +65,12 @@ def test_killing_a_node_mid_audit_loses_and_repeats_no_row(cluster, cli, tmp_pat
             while len(held := [int(file.name[5:]) for file in tmp_path.glob("hold-*")]) < 2:
                 assert audit.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
-            assert len({process.pid for process in second.family()}.intersection(held)) == 1
-            second.kill()
+            assert len({process.pid for process in ray_nodes.processes(second)}.intersection(held)) == 1
+            ray_nodes.kill(second)
             hold.unlink()
             summary = json.loads(audit.communicate(timeout=300)[0])
         finally:
-            second.kill()
+            ray_nodes.kill(second)
             audit.kill()
     assert (audit.returncode, summary["rows"], summary["unusable"], summary["loose_pass_strict_pass"]) == (1, 6, 1, 1)
     assert verdicts(tmp_path / "spread") == verdicts(tmp_path / "local")
@@ -102,7 +97,7 @@ def test_a_judge_that_times_waits_until_its_gpu_is_free(cluster):
 
 def test_the_nodes_listen_and_connect_on_loopback_only(cluster):
     hosts = set()
-    for process in cluster.family():
+    for process in ray_nodes.processes(cluster.head_node):
         with suppress(psutil.NoSuchProcess):
             hosts |= {end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end}
     assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
@@ -113,10 +108,13 @@ def test_the_nodes_listen_and_connect_on_loopback_only(cluster):
     [("local", "HOST:PORT"), ("ray://127.0.0.1:1", "HOST:PORT"), ("127.0.0.1:{port}", "no Ray cluster answers")],
 )
 def test_an_unusable_address_is_refused(address, cause):
-    with pytest.raises(UsageError, match=cause), open_site({}, ray=address.format(port=ray_nodes.free_port())):
-        pass
+    with socket.socket() as deaf, pytest.raises(UsageError, match=cause):
+        deaf.bind(("127.0.0.1", 0))
+        open_site({}, ray=address.format(port=deaf.getsockname()[1])).__enter__()
 
 
-def test_a_local_run_does_not_load_ray():
-    check = "import sys, kgen_guard.cli, kgen_guard.studies.compare.run; sys.exit('ray' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], env=os.environ, check=False).returncode == 0
+def test_the_command_line_and_the_reader_of_comparisons_load_neither_ray_nor_torch():
+    check = (
+        'import sys, kgen_guard.cli, kgen_guard.studies.compare.store; sys.exit({"ray", "torch"} & {*sys.modules} or 0)'
+    )
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

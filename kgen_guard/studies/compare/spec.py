@@ -70,7 +70,7 @@ class Spec(_Table):
     @field_validator("models", "ops", "problems", "feedback", "k", "fast_p", mode="before")
     @classmethod
     def _one_or_many(cls, given: object) -> object:
-        return given if isinstance(given, list) else [given]
+        return given if isinstance(given, (list, tuple)) else [given]
 
     @field_validator("verify")
     @classmethod
