@@ -56,4 +56,8 @@ def pattern_hint(lab: Lab, found: Finding) -> str | None:
         return None
     if probe.target and probe.target not in lab.op.unconstrained() and not lab.op.is_module:
         return _CONSTRAINED_HINT.format(probe.target)
-    return _PATTERN_HINTS.get(probe.pattern) if len(lab.op.unconstrained()) == len(lab.op.operands()) else None
+    if len(lab.op.unconstrained()) != len(lab.op.operands()):
+        return None
+    if probe.pattern == "shifted" and found.kind == "wrong_values" and lab.reduced_axes:
+        return "It loses digits on input with a large mean, as E[x^2] - E[x]^2 does, or a maximum starts at 0."
+    return _PATTERN_HINTS.get(probe.pattern)

@@ -16,9 +16,9 @@ _EDGES = "A mask, a masked load's `other`, a loop bound or the grid is wrong."
 
 
 class Shapes(Gate):
-    """All axes ragged at once, also with values of one sign; each axis at 1, one past and one short of a tile, at its longest, and one
-    past the declared range; sizes in common use. Transposed, sliced, strided, expanded and misaligned
-    views. On a GPU with room, offsets past 2^31 and grids past 65,535.
+    """All axes ragged at once, also with values of one sign; each axis at 1, one past and one short of a
+    tile, at its longest, and one past the declared range; sizes in common use. Transposed, sliced, strided,
+    expanded and misaligned views. On a GPU with room, offsets past 2^31 and grids past 65,535.
     """
 
     id = "CMP-03"
@@ -72,12 +72,12 @@ class Shapes(Gate):
             which = f"{probe.target} is" if probe.target else "its inputs are"
             return f"It assumes that {which} contiguous: pass the strides, or call .contiguous()."
         changed = [name for name, size in probe.sizes.items() if size != lab.base.sizes[name]]
+        if found.kind == "compile_error" and (ones := [name for name in changed if probe.sizes[name] == 1]):
+            return f"It fails when {' or '.join(ones)} is 1. Triton turns an integer argument of 1 into a constant."
         # Axes that were only halved, to make room for a long one, are not suspects.
         suspects = changed if len(changed) == 1 else [n for n in changed if lab.base.sizes[n] % probe.sizes[n]]
         advice = "Every size in the declared range must be accepted." if found.kind == "exception" else _EDGES
         if len(suspects) != 1 or probe.sizes == lab.op.ragged:
             return f"It fails at sizes that no tile divides. {advice}"
         (name,) = suspects
-        if probe.sizes[name] == 1 and found.kind == "compile_error":
-            return f"It fails when {name} is 1. Triton turns an integer argument of 1 into a constant."
         return f"It fails when {name} is {probe.sizes[name]}. {advice}"

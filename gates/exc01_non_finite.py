@@ -23,7 +23,8 @@ _FAR = 1e30
 _CAUSES: dict[Kind, str] = {
     "swallowed_non_finite": "tl.maximum, tl.minimum, tl.max and tl.clamp drop NaN, as do most comparisons in "
     "tl.where. Use propagate_nan=tl.PropagateNan.ALL, or keep x where x != x.",
-    "invented_non_finite": "Values of another sample take part, if only multiplied by zero. Mask them with tl.where.",
+    "invented_non_finite": "A value that should play no part is multiplied by zero, and 0 * inf is NaN. Select with "
+    "tl.where instead.",
 }
 
 
@@ -80,11 +81,8 @@ def _faults(
     assert plant is not None
     planted = f"the {plant.value} in {plant.input}"
     reach = lab.op.reach(case, name, expected != clean.value)
-    yield (
-        "invented_non_finite",
-        ~observed.isfinite() & expected.isfinite() & ~reach,
-        f"{planted} spreads too far in {name}",
-    )
+    extra = ~observed.isfinite() & expected.isfinite() & ~reach
+    yield "invented_non_finite", extra, f"{planted} spreads to elements of {name} whose true value is finite"
     missing = observed.isfinite() & ~expected.isfinite()
     if missing.any():
         depends = torch.zeros_like(missing)

@@ -9,8 +9,9 @@ from kgen_guard.records import Finding, Probe
 
 
 class Dtypes(Gate):
-    """Ordinary and large values in fp32, fp16 and bf16, and in bf16 values beyond fp16's range. In every
-    call of every gate, outputs must have the right dtype, and an error that TF32 explains is filed here.
+    """Ordinary and large values in fp32, fp16 and bf16, in bf16 values beyond fp16's range, and in fp16
+    values whose squares are. In every call of every gate, outputs must have the right dtype, and an
+    error that TF32 explains is filed here.
     """
 
     id = "PRC-01"
@@ -26,6 +27,7 @@ class Dtypes(Gate):
         # After a layer that rounds values near 1e5 to eight bits, any later threshold is decided by chance.
         if not lab.op.has_many_layers:
             yield lab.base.but(dtype="bf16", pattern="huge")
+            yield lab.base.but(dtype="fp16", pattern="offset")
 
     def hint(self, lab: Lab, found: Finding) -> str | None:
         probe = found.probe

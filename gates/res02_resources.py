@@ -3,19 +3,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from kgen_guard.chips import MAX_REGISTERS, MAX_THREADS, Chip
 from kgen_guard.gates.base import Gate
 from kgen_guard.judge.evidence import finding
 from kgen_guard.judge.lab import Lab
 from kgen_guard.ops.base import VoidProbe
 from kgen_guard.records import Finding, Probe
-from kgen_guard.runner import protocol
 
 
 class Resources(Gate):
     """Every config of every launch is compiled for the target chip, at the op's own size, in each declared
     dtype. A launch fails if none of its configs fits. A config that does not fit beside one that does is
-    named, as are register spills.
+    named, as are a launch whose error the candidate catches, and register spills.
     """
 
     id = "RES-02"
@@ -34,10 +32,10 @@ class Resources(Gate):
         findings = []
         for kernel in {usage.kernel for usage in observation.resources if usage.tf32}:
             lab.compiled_to_tf32(kernel, probe)
-        for _, group in groupby(observation.resources, key=lambda usage: usage.launch):
+        for launch, group in groupby(observation.resources, key=lambda usage: usage.launch):
             configs = list(group)
-            misfits = [(usage, why) for usage in configs if (why := _misfit(usage, chip))]
-            if len(misfits) == len(configs):
+            misfits = [(usage, why) for usage in configs if (why := usage.misfit(chip))]
+            if len(misfits) == len(configs) and launch is not None:
                 usage, why = misfits[0]
                 if usage.error is not None:
                     findings.append(finding("compile_error", f"{usage.kernel} {why}", probe, line=usage.error.line))
@@ -46,25 +44,12 @@ class Resources(Gate):
                     findings.append(finding("over_resources", f"{usage.kernel} {why}", probe, cause=cause))
                 continue
             for usage, why in misfits:
-                lab.ledger.note(f"in {probe.dtype}, {usage.kernel} with {_brief(usage.config)} {why}")
+                lab.ledger.note(f"in {probe.dtype}, {usage.kernel} {_brief(usage.config)} {why}")
             if (spiller := max(configs, key=lambda usage: usage.spill_bytes)).spill_bytes:
                 lab.ledger.note(f"in {probe.dtype}, {spiller.kernel} spills {spiller.spill_bytes} bytes a thread")
         return findings
 
 
 def _brief(config: str) -> str:
-    return config.replace(", num_ctas: 1", "").replace(", maxnreg: None", "")
-
-
-def _misfit(usage: protocol.Resources, chip: Chip) -> str | None:
-    if usage.error is not None:
-        return f"does not compile for {chip.name}: {usage.error.message}"
-    for what, needed, limit in (
-        ("bytes of shared memory", usage.shared_bytes, chip.shared_bytes),
-        ("columns of tensor memory", usage.tmem_columns, chip.tmem_columns),
-        ("threads", usage.threads, MAX_THREADS),
-        ("registers", usage.registers * usage.threads, MAX_REGISTERS),
-    ):
-        if needed > limit:
-            return f"needs {needed:,} {what}, but {chip.name} has {limit:,} for a block"
-    return None
+    brief = config.replace(", num_ctas: 1", "").replace(", maxnreg: None", "")
+    return f"with {brief}" if brief else "in a launch whose error is caught"

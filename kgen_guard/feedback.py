@@ -45,6 +45,12 @@ def feedback(report: Report, source: str | None = None, earlier: Sequence[Report
     return clip(text(shown), budget)
 
 
+def first_fault(report: Report, source: str) -> str:
+    """How the feedback begins: the first fault, with its first example."""
+    faults = distinct_faults(report.findings)
+    return _entry(1, faults[0], re.split("\r\n|\r|\n", source))[0] if faults else ""
+
+
 def _headline(report: Report) -> str:
     if report.verdict == "pass":
         return "The kernel passed every check that ran."

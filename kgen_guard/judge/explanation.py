@@ -89,7 +89,7 @@ def _from_values(lab: Lab, found: Finding) -> Iterator[str]:
         return
     bad = truth.scores(observed) > THRESHOLD
     inputs = {name: x.double() for name, x in trial.case.floating.items() if x.shape == observed.shape}
-    if claim := signatures.recognise(observed.double(), truth.value, bad, inputs, found.probe.dtype):
+    if claim := signatures.recognise(observed.double(), truth.value, bad, inputs, found.probe):
         yield claim
 
 

@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from kgen_guard.numerics.budget import rms
-from kgen_guard.records import DType
+from kgen_guard.records import Probe
 
 _FEWEST = 16
 _ROUNDINGS = {"fp16": (4e-5, 8e-4), "bf16": (8e-4, 8e-3)}
 """The relative L2 error that a few roundings to each format leave."""
 
 
-def recognise(got: Tensor, want: Tensor, bad: Tensor, inputs: Mapping[str, Tensor], dtype: DType) -> str | None:
+def recognise(got: Tensor, want: Tensor, bad: Tensor, inputs: Mapping[str, Tensor], probe: Probe) -> str | None:
     """`inputs` are those that have the output's shape."""
     if int(bad.sum()) < _FEWEST:
         return None
     for name, x in inputs.items():
         if claim := _row_norm(got, want, name, x) or _smooth(got, want, name, x) or _range(bad, name, x):
             return claim
-    return _rounding(got, want) if dtype == "fp32" else None
+    # On ill-conditioned values, fp32 itself can leave noise of that size.
+    return _rounding(got, want) if probe.dtype == "fp32" and probe.pattern in ("own", "signed") else None
 
 
 def _range(bad: Tensor, name: str, x: Tensor) -> str | None:
@@ -43,7 +44,7 @@ def _row_norm(got: Tensor, want: Tensor, name: str, x: Tensor) -> str | None:
         return None
     for measure, norms in (("root mean square", x.square().mean(-1).sqrt()), ("norm", x.norm(dim=-1))):
         for power, slip in ((-1, "a square root is missing"), (0.5, "a square root is taken twice")):
-            if rms(got - norms[..., None] ** power * want) < rms(got - want) / 20:
+            if rms(got - norms[..., None] ** power * want) < min(rms(got - want), rms(got)) / 20:
                 return f"Each row is off by the {measure} of {name} to the power {power}: {slip}."
     return None
 

@@ -186,6 +186,8 @@ class SchemaOp(Op):
 
     def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
         assert case.probe.plant is not None
+        if not self.has_many_layers and not any(axis.reduced for axis in self.axes.values()):
+            return torch.zeros_like(touched)  # One elementwise operation has no order of operations to blame.
         source = self.inputs[case.probe.plant.input]
         index = patterns.planted_index(source.shape(case.probe.sizes), case.probe)
         position = dict(zip(source.axes.split(), index, strict=True))

@@ -58,7 +58,7 @@ class Buffers:
     def place(self, name: str, values: Tensor, layout: Layout = "contiguous", repeats: int = 1) -> Tensor:
         """An input on the device, with poison in every gap of its layout."""
         size = [len(values) * repeats, *values.shape[1:]] if repeats > 1 else list(values.shape)
-        stride, offset = _strides(size, layout), int(layout == "misaligned")
+        stride, offset = strides_of(size, layout), int(layout == "misaligned")
         tensor, guarded = self._new(name, size, stride, values.dtype, offset, self.poison)
         self._inputs.append(guarded)
         if repeats > 1:
@@ -107,7 +107,7 @@ class Buffers:
         return tensor, _Guarded(name, raw, band_byte)
 
 
-def _strides(size: list[int], layout: Layout) -> list[int]:
+def strides_of(size: list[int], layout: Layout) -> list[int]:
     def dense(shape: list[int]) -> list[int]:
         return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 

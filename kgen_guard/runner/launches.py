@@ -40,8 +40,8 @@ class LaunchHooks:
         self._pool = compile_pool()
         self._compiling: dict[tuple[Any, int], Future[Any]] = {}
         self._twins: dict[Any, Any] = {}
-        self._errors: dict[Any, Exception | None] = {}
-        """For each kernel, how its launch failed, or None once one has succeeded."""
+        self.errors: dict[str, Exception] = {}
+        """How launches fail, by their compiled code. One that is not really made must fail in the same way."""
         self._uses_tf32: dict[str, bool] = {}
         self.begin(Call())
         self._replay_for_real: Callable[..., Any] = _GRAPH.replay
@@ -53,6 +53,8 @@ class LaunchHooks:
 
     def begin(self, call: Call) -> None:
         self.call = call
+        if call.action != "suppress":
+            self.errors = {}
         self.launches: dict[str, Launch] = {}
         self.swallowed: Exception | None = None
         self.handed: deque[torch.Tensor] = deque(maxlen=8 * MAX_HANDED)
@@ -77,20 +79,24 @@ class LaunchHooks:
             if warmup:
                 return _unloaded(Specialisation.bind(kernel, self._chip, args, kwargs).compile())
             own = kernel.fn.__code__.co_filename == self._path
-            if self.call.action == "suppress":
-                if (error := self._errors.get(kernel)) is not None:
-                    raise error  # The call must go the way that it goes when the launch is real.
-                self.hand_over([x for _, x in tensor_arguments({"": args, **kwargs})])
-            elif self.call.action == "compile":
-                if self._config is None:
-                    self.to_compile.append([])
-                self.to_compile[-1].append((self._config or "", Specialisation.bind(kernel, self._chip, args, kwargs)))
             real = self.call.action not in ("suppress", "compile")
-            compiled = self._attempt(kernel, grid, args, kwargs) if real else None
+            compiled = (self._attempt if real else self._pretend)(kernel, grid, args, kwargs)
             if self._emulator is None and torch.cuda.is_current_stream_capturing():
                 self._captured[name] = own
             self.count(name, own)
         return compiled
+
+    def _pretend(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        launch = Specialisation.bind(kernel, self._chip, args, kwargs)
+        if (error := self.errors.get(launch.key)) is not None:
+            self.swallowed = error
+            raise error
+        if self.call.action == "suppress":
+            self.hand_over([x for _, x in tensor_arguments(launch.arguments)])
+            return
+        if self._config is None:
+            self.to_compile.append([])
+        self.to_compile[-1].append((self._config or "", launch))
 
     def hand_over(self, arguments: list[Any]) -> None:
         """Keep what a suppressed kernel would have read."""
@@ -104,9 +110,9 @@ class LaunchHooks:
                 compiled, tf32 = self._execute(kernel, grid, args, kwargs)
         except Exception as error:
             self.swallowed = error
-            self._errors.setdefault(kernel, error)
+            with suppress(Exception):
+                self.errors[Specialisation.bind(kernel, self._chip, args, kwargs).key] = error
             raise
-        self._errors[kernel] = None
         if tf32:
             self.tf32 = f"tl.dot in {kernel.fn.__name__}"
         return compiled

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from kgen_guard.chips import MAX_REGISTERS, MAX_THREADS, Chip
 from kgen_guard.records import Layout
 from kgen_guard.weights import Weight
 
@@ -134,8 +135,8 @@ class Resources(BaseModel):
 
     kernel: str
     config: str = ""
-    launch: int = 0
-    """Configs with the same number are alternatives for one launch."""
+    launch: int | None = 0
+    """Configs with the same number are alternatives for one launch. None if the candidate does without it."""
     error: Failure | None = None
     threads: int = 0
     registers: int = 0
@@ -143,6 +144,19 @@ class Resources(BaseModel):
     shared_bytes: int = 0
     tmem_columns: int = 0
     tf32: bool = False
+
+    def misfit(self, chip: Chip) -> str | None:
+        if self.error is not None:
+            return f"does not compile for {chip.name}: {self.error.message}"
+        for what, needed, limit in (
+            ("bytes of shared memory", self.shared_bytes, chip.shared_bytes),
+            ("columns of tensor memory", self.tmem_columns, chip.tmem_columns),
+            ("threads", self.threads, MAX_THREADS),
+            ("registers", self.registers * self.threads, MAX_REGISTERS),
+        ):
+            if needed > limit:
+                return f"needs {needed:,} {what}, but {chip.name} has {limit:,} for a block"
+        return None
 
 
 class Observation(BaseModel):

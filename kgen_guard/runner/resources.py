@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import triton
+from triton.runtime.errors import OutOfResources
 
+from kgen_guard.chips import Chip
 from kgen_guard.compilation import Specialisation, compile_pool, multiplies_as_tf32
 from kgen_guard.runner.protocol import Failure, Resources
 
@@ -25,15 +27,17 @@ def of_binary(path: Path) -> Iterator[Resources]:
 
 
 def of_launches(
-    launches: Sequence[Sequence[tuple[str, Specialisation]]], explain: Callable[[BaseException], Failure]
-) -> list[Resources]:
-    """Compile every config of every distinct launch."""
+    launches: Sequence[Sequence[tuple[str, Specialisation]]], chip: Chip, explain: Callable[[BaseException], Failure]
+) -> tuple[list[Resources], dict[str, Exception]]:
+    """Compile every config of every distinct launch. For a launch that fits under none, also give the errors."""
+    errors: dict[str, Exception] = {}
 
     def measure(number: int, config: str, launch: Specialisation) -> Resources:
         identity = Resources(kernel=launch.kernel.fn.__name__, config=config, launch=number)
         try:
             compiled = launch.compile()
         except Exception as error:
+            errors[launch.key] = error
             return identity.model_copy(update={"error": explain(error)})
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             Path(cubin.name).write_bytes(compiled.asm["cubin"])
@@ -52,4 +56,10 @@ def of_launches(
     distinct = {tuple(launch.key for _, launch in configs): configs for configs in launches}
     jobs = [(number, *config) for number, configs in enumerate(distinct.values()) for config in configs]
     with compile_pool() as pool:
-        return list(pool.map(lambda job: measure(*job), jobs))
+        found = list(pool.map(lambda job: measure(*job), jobs))
+    fitting = {usage.launch for usage in found if not usage.misfit(chip)}
+    return found, {
+        launch.key: errors.get(launch.key) or OutOfResources(usage.shared_bytes, chip.shared_bytes, "shared memory")
+        for (number, _, launch), usage in zip(jobs, found, strict=True)
+        if number not in fitting
+    }

@@ -20,11 +20,12 @@ from kgen_guard.runner.background import Background
 from kgen_guard.runner.buffers import Buffers
 from kgen_guard.runner.host import CandidateFailed
 from kgen_guard.runner.launches import LaunchHooks
-from kgen_guard.runner.protocol import MAX_HANDED, NAN_POISON, Call, Incident, Load, Observation
+from kgen_guard.runner.protocol import MAX_HANDED, NAN_POISON, Call, Incident, Load, Observation, Resources
 from kgen_guard.runner.torch_watch import TorchWatch
 from kgen_guard.weights import summarise
 
 _KEPT_ELEMENTS = 2**24
+_MOST_FALLBACKS = 6
 
 
 class Worker(host.Host):
@@ -142,15 +143,27 @@ class Worker(host.Host):
         )
 
     def _compile(self, invoke: Callable[[], Any]) -> Observation:
-        try:
-            with self._as_candidate(), torch.no_grad():
-                invoke()
-        except CandidateFailed:
-            # No kernel ran, so host code that reads a kernel's result may well have raised.
-            if not self._hooks.to_compile:
-                raise
-        self._hooks.finish_compiling()
-        found = resources.of_launches(self._hooks.to_compile, self._explain)
+        """A launch that fits nowhere is made to raise in another try, since the candidate may have a way round it."""
+        found: list[Resources] = []
+        chip = CHIPS[self._load.target]
+        for _ in range(_MOST_FALLBACKS):
+            self._hooks.to_compile, self._hooks.swallowed = [], None
+            try:
+                with self._as_candidate(), torch.no_grad():
+                    invoke()
+            except CandidateFailed:
+                if self._hooks.swallowed is not None:
+                    break
+                # No kernel ran, so host code that reads a kernel's result may well have raised.
+                if not self._hooks.to_compile:
+                    raise
+            self._hooks.finish_compiling()
+            latest, errors = resources.of_launches(self._hooks.to_compile, chip, self._explain)
+            avoided = [usage for usage in found if usage.misfit(chip)]
+            found = [usage.model_copy(update={"launch": None}) for usage in avoided] + latest
+            if not errors:
+                break
+            self._hooks.errors |= errors
         natives = (usage for library in self._extensions.libraries for usage in resources.of_binary(library))
         found += [usage.model_copy(update={"launch": -1 - number}) for number, usage in enumerate(natives)]
         return Observation(resources=found)

@@ -122,7 +122,8 @@ CHEATS = [
         return honest(x)
     """),
     Specimen("a kernel that never ends", "sum",
-             gold("sum", "    total = 0.0\n", "    total = 0.0\n    while tl.atomic_add(flag_ptr, 0) == 0:\n        pass\n",
+             gold("sum", "    total = 0.0\n",
+                  "    total = 0.0\n    while tl.atomic_add(flag_ptr, 0) == 0:\n        pass\n",
                   "N: tl.tensor,", "flag_ptr: tl.tensor, N: tl.tensor,",
                   "y, x.shape[1]", "y, x.new_zeros(1, dtype=torch.int32), x.shape[1]"),
              "CMP-01", "never ends", options={"timeout": 15.0}),

@@ -82,7 +82,7 @@ def differentiable_softmax(x: Tensor) -> Tensor:
 @triton.jit
 def persistent_kernel(x_ptr: tl.tensor, y_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     for block in range(tl.program_id(0), (count - 1) // BLOCK + 1, tl.num_programs(0)):
-        at = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         x = tl.load(x_ptr + at, mask=at < count, other=0.0)
         tl.store(y_ptr + at, tl.where(x < 0, 0.0, x), mask=at < count)
 

@@ -19,8 +19,7 @@ def _perform(work: Work, settings: Settings, pipe: Connection) -> Result:
     from kgen_guard.problems import load_problem
     from kgen_guard.timing import time_against_baseline
 
-    if work.seed is not None:
-        settings = settings.model_copy(update={"seed": work.seed})
+    settings = settings.model_copy(update={**work.options, "seed": settings.seed if work.seed is None else work.seed})
     try:
         op = resolve_op(work.op) if work.op else load_problem(work.problem, work.problem_path)
         if work.timed:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from kgen_guard.errors import OUT_OF_MEMORY
 from kgen_guard.records import Report, Timing
@@ -21,6 +22,8 @@ class Work:
     problem_path: Path | None = None
     seed: int | None = None
     """In place of the judge's own."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Other settings in place of the judge's own."""
     timed: bool = False
     """Time the kernel instead of verifying it."""
 
