@@ -90,11 +90,15 @@ def compare(
 def against_oracle(
     oracle: Oracle, case: Case, outputs: Mapping[str, Tensor | None], tf32: bool, thorough: bool = False
 ) -> Comparison:
-    """Compare piece by piece. A near miss is judged again, with a better estimate of the noise."""
+    """Compare piece by piece. A near miss is judged again, with a better estimate of the noise.
+
+    That estimate is the one that decides, so a narrow pass is scored by it too, where that is cheap.
+    """
     worst = Comparison(0.0)
     for rows, truths in oracle.pieces(case, tf32, thorough):
         result = compare(oracle.op, case, outputs, truths, rows)
-        if result.finding and result.may_be_chance and not thorough:
+        narrow = THRESHOLD / 2 < result.score <= THRESHOLD and not oracle.is_large(case.probe)
+        if (result.may_be_chance or narrow) and not thorough:
             return against_oracle(oracle, case, outputs, tf32, thorough=True)
         if result.finding:
             return result
