@@ -124,6 +124,7 @@ def test_the_final_kernel_gets_both_verdicts_and_failures_of_others_are_in_no_ra
     assert (score.tolerance_free.value, score.accepted_tolerance_free.value) == (2 / 3, 1 / 2)
     assert (score.failing_by_gate["ORD-03"], score.accepted_failing_by_gate["ORD-03"]) == (2, 1)
     assert (score.requests, score.input_tokens, score.cost, score.fast_p) == (9, 810, (810 * 2 + 90 * 10) / 1e6, None)
+    assert (score.lost_replies, score.identical_tasks) == ({"no_code": 2}, 0)
     assert Comparison(Path("run")).summary() == summary
 
 
@@ -224,6 +225,7 @@ def test_each_server_gets_its_own_key_and_one_that_keeps_failing_is_dropped(benc
         8 * OUTPUT_TOKENS,
     )
     assert (counts(second), second.pass_at_k) == ({"provider_error": 5, "unfinished": 3}, [])
+    assert first.identical_tasks == 1
     assert good.seen[0].body["temperature"] == 0.8 and "temperature" not in bad.seen[0].body
     assert "good-0123456789" in str(good.seen[0].headers) and "good-0123456789" not in str(bad.seen)
 

@@ -9,6 +9,7 @@ from kgen_guard.loop.records import Job, Round
 from kgen_guard.providers.base import Reply
 from kgen_guard.records import Report
 from kgen_guard.studies.audit.records import AuditJob, AuditRow, AuditSummary
+from kgen_guard.studies.compare.records import CompareJob, CompareSummary, Plan
 
 KINDS = {
     "loop/job.json": Job,
@@ -18,6 +19,9 @@ KINDS = {
     "audit/job.json": AuditJob,
     "audit/rows.jsonl": AuditRow,
     "audit/summary.json": AuditSummary,
+    "compare/job.json": CompareJob,
+    "compare/plan.json": Plan,
+    "compare/summary.json": CompareSummary,
 }
 
 

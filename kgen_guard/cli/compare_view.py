@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,8 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
     table("Attempts", (way.replace("_", " ") for way in ways), lambda score: (score.outcomes[way] for way in ways))
     if any(not score.scripted or score.cost is not None for score in scores):
         table("Spent", ("requests", "input tokens", "output tokens", "cost"), _spending)
+    for warning in (warning for score in scores for warning in _warnings(score)):
+        _say(console, warning, "yellow")
     if not summary.complete:
         left = "Provider errors and inconclusive or unfinished attempts are in no rate. The same command resumes them."
         _say(console, left, "yellow")
@@ -88,6 +90,16 @@ def _heading(console: Console, run: CompareSummary | Size, where: str, scripted:
 def _pass_at_k(k: int, score: Score) -> list[str]:
     at_k = (each for each in score.pass_at_k if each.k == k)
     return [_interval(share) for each in at_k for share in (each.loose, each.strict, each.gap)]
+
+
+def _warnings(score: Score) -> Iterator[str]:
+    if truncated := score.lost_replies.get("truncated"):
+        yield f"{score.label}: {truncated} of {score.requests} replies were cut off (see --reply-tokens)."
+    if score.identical_tasks and not score.scripted:
+        yield (
+            f"{score.label}: on {score.identical_tasks} of the tasks, every sample began with the same reply. "
+            "If its server does not sample, pass@k is only pass@1 and the intervals are too narrow."
+        )
 
 
 def _curve(score: Score) -> list[str]:

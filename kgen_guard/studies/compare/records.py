@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from kgen_guard.loop.records import Feedback
+from pydantic import Field
+
+from kgen_guard.loop.records import Feedback, Outcome
 from kgen_guard.records import Record
 from kgen_guard.settings import Conditions
 
@@ -139,6 +141,10 @@ class Score(Record):
     tokens_estimated: bool
     cost: float | None
     """None if no price was given."""
+    lost_replies: dict[Outcome, int] = Field(default_factory=dict)
+    """The replies that gave nothing to verify, by cause."""
+    identical_tasks: int = 0
+    """Tasks on which several samples all began with the same reply, as under greedy decoding."""
 
 
 class CompareSummary(Record):

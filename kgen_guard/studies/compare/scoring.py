@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from kgen_guard.loop.records import Round
+from kgen_guard.loop.records import Outcome, Round
 from kgen_guard.records import GATE_IDS, INTEGRITY
 from kgen_guard.studies.compare.attempts import Attempt
 from kgen_guard.studies.compare.estimates import Outcomes, gap, rate, wilson
@@ -35,6 +35,8 @@ def score(entrant: Entrant, attempts: Iterable[Attempt], plan: Plan, timed: bool
     by_task: dict[str, list[list[_Mark]]] = {}
     requests = input_tokens = output_tokens = 0
     estimated = False
+    lost: Counter[Outcome] = Counter()
+    openings: dict[str, Counter[int]] = {}
     for attempt in attempts:
         outcomes[attempt.outcome] += 1
         for round in attempt.rounds:
@@ -42,7 +44,10 @@ def score(entrant: Entrant, attempts: Iterable[Attempt], plan: Plan, timed: bool
             input_tokens += round.input_tokens
             output_tokens += round.output_tokens
             estimated |= round.tokens_estimated
+            if round.settled and round.report is None:
+                lost[round.outcome] += 1
         if attempt.counted:
+            openings.setdefault(attempt.task.name, Counter())[hash(attempt.reply(1))] += 1
             marks = [_mark(attempt.final_by(number)) for number in range(1, plan.rounds + 1)]
             by_task.setdefault(attempt.task.name, []).append(marks)
     tasks = list(by_task.values())
@@ -70,6 +75,8 @@ def score(entrant: Entrant, attempts: Iterable[Attempt], plan: Plan, timed: bool
         output_tokens=output_tokens,
         tokens_estimated=estimated,
         cost=(input_tokens * price.input + output_tokens * price.output) / 1e6 if price else None,
+        lost_replies=lost,
+        identical_tasks=sum(len(replies) == 1 < replies.total() for replies in openings.values()),
     )
 
 
