@@ -2,8 +2,10 @@
 
 import json
 
-import pytest
 from problems import saved
+from typer.testing import CliRunner
+
+from kgen_guard.cli import app
 
 # Worked out from the scripts: of four samples, how many pass the loose check and the gates after each round.
 PASSES = {
@@ -33,9 +35,11 @@ def test_the_demo_gives_exactly_the_rates_of_its_scripts(cli, tmp_path, device):
         assert score["untimed"] == (score["outcomes"]["pass"] if device == "cpu" else 0)
 
 
-@pytest.mark.parametrize(("flag", "cause"), [([], "unknown device 'tpu'"), (["--device", "auto"], None)])
-def test_a_dry_run_takes_the_files_settings_unless_a_flag_is_given(cli, tmp_path, flag, cause):
+def test_a_dry_run_takes_the_files_settings_unless_a_flag_is_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     saved(tmp_path, 'models = "scripted"\nops = "softmax"\nsamples = 5\nverify.device = "tpu"\n', "study.toml")
-    done = cli("compare", "study.toml", "--dry-run", *flag)
-    assert (cause or "5 attempts and at most 10 kernels") in done.stderr + done.stdout
-    assert done.returncode == (2 if cause else 0) and not (tmp_path / "runs").exists()
+    command = ["compare", "study.toml", "--dry-run"]
+    assert "unknown device 'tpu'" in str(CliRunner().invoke(app, command).exception)
+    done = CliRunner().invoke(app, [*command, "--device", "auto"])
+    assert done.exit_code == 0 and "5 attempts and at most 10 kernels" in done.stdout
+    assert not (tmp_path / "runs").exists()
