@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kgen_guard.errors import UsageError
     from kgen_guard.gates.custom import CustomGate
+    from kgen_guard.integrations.pool import Pool, verify_async
+    from kgen_guard.integrations.reward import Reward
+    from kgen_guard.integrations.testing import assert_verified
+    from kgen_guard.integrations.tools import Tools
     from kgen_guard.loop import LoopResult, repair_loop
     from kgen_guard.ops.user import define_op
     from kgen_guard.records import Report
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["CustomGate", "LoopResult", "Report", "UsageError", "define_op", "repair_loop", "verify"]
+__all__ += ["Pool", "Reward", "Tools", "assert_verified", "verify_async"]
 
 _HOMES = {
     "CustomGate": "gates.custom",
@@ -24,6 +29,11 @@ _HOMES = {
     "define_op": "ops.user",
     "repair_loop": "loop",
     "verify": "verifier",
+    "Pool": "integrations.pool",
+    "Reward": "integrations.reward",
+    "Tools": "integrations.tools",
+    "assert_verified": "integrations.testing",
+    "verify_async": "integrations.pool",
 }
 
 

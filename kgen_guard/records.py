@@ -231,3 +231,9 @@ class Report(Record):
     def gate(self, gate_id: str) -> GateResult:
         """The result of one gate, by id."""
         return {check.id: check for check in (*self.gates, self.integrity)}[gate_id]
+
+    def feedback(self, source: str | None = None, *, budget: int = 4000) -> str:
+        """What a model needs to repair the kernel, in at most `budget` characters. Lines of `source` are quoted."""
+        from kgen_guard.feedback import feedback
+
+        return feedback(self, source, budget=budget)

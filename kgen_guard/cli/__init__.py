@@ -13,14 +13,16 @@ from kgen_guard.cli.bench import bench
 from kgen_guard.cli.catalogue import gates, ops
 from kgen_guard.cli.compare import compare
 from kgen_guard.cli.loop import loop
+from kgen_guard.cli.mcp import mcp
 from kgen_guard.cli.replay import replay
 from kgen_guard.cli.selfcheck import selfcheck
+from kgen_guard.cli.serve import serve
 from kgen_guard.cli.verify import verify
 from kgen_guard.errors import UsageError, VerifierError
 from kgen_guard.text import one_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (verify, loop, audit, compare, replay, selfcheck, bench, ops, gates):
+for command in (verify, loop, audit, compare, replay, selfcheck, bench, ops, gates, serve, mcp):
     app.command()(command)
 
 

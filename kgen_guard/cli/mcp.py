@@ -1,0 +1,32 @@
+"""`kgen-guard mcp`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from kgen_guard.cli import options
+from kgen_guard.cli.serve import Jobs, Ops, Problems
+from kgen_guard.errors import UsageError
+
+
+@options.verifying()
+def mcp(op: Ops = None, problem: Problems = None, jobs: Jobs = 1, **settings: Any) -> None:
+    """Offer the verifier to an agent as MCP tools, over standard input and output."""
+    import asyncio
+
+    from kgen_guard.integrations.pool import Pool
+    from kgen_guard.integrations.tools import Tools
+
+    try:
+        from kgen_guard.integrations.mcp_server import serve_stdio
+    except ImportError as error:
+        raise UsageError(
+            f"`mcp` needs Python 3.11 or newer and an extra: pip install 'kgen-guard[mcp]' ({error})"
+        ) from None
+    with redirect_stdout(sys.stderr):
+        pool = Pool(jobs, **settings)
+        tools = Tools(*op or (), *problem or (), pool=pool)
+    with pool:
+        asyncio.run(serve_stdio(tools))

@@ -1,0 +1,52 @@
+"""`kgen-guard serve`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kgen_guard.cli import options
+from kgen_guard.errors import UsageError
+from kgen_guard.integrations.server import address
+
+Ops = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Offer this op, or FILE.py:NAME. May be repeated. Default: the built-in ops."),
+]
+Problems = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE.py", help="Offer this KernelBench problem. May be repeated.", readable=False),
+]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Kernels that are verified at a time.")]
+
+
+@options.verifying()
+def serve(
+    host: Annotated[
+        str, typer.Option(help=f"Any but a loopback address needs {address.TOKEN_VARIABLE}.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8712,
+    op: Ops = None,
+    problem: Problems = None,
+    jobs: Jobs = None,
+    queue: Annotated[int, typer.Option(min=0, metavar="N", help="Kernels that may wait. Others get a 429.")] = 128,
+    **settings: Any,
+) -> None:
+    """Verify kernels over HTTP, at /verify and at KernelGYM's routes. It runs the code that it is sent."""
+    from kgen_guard.integrations.menu import Menu
+    from kgen_guard.integrations.pool import Pool
+
+    token = os.environ.pop(address.TOKEN_VARIABLE, None) or None
+    address.check_exposure(host, token)
+    try:
+        from kgen_guard.integrations.server.app import make_app, run
+    except ImportError as error:
+        raise UsageError(f"`serve` needs an extra: pip install 'kgen-guard[serve]' ({error})") from None
+    menu = Menu([*(op or ()), *(problem or ())])
+    pool = Pool(jobs, **settings)
+    with address.listen(host, port, token) as listener:
+        typer.echo(f"Listening on {address.url_of(listener)} ({pool._hardware}, jobs: {len(pool._devices)})", err=True)
+        run(make_app(pool, menu, queue, token), listener)

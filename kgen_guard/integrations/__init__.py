@@ -1,0 +1,1 @@
+"""The verifier behind the interfaces of agents, trainers, test runners and servers."""

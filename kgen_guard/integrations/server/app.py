@@ -1,0 +1,103 @@
+"""The application: our own route, KernelGYM's beside it, and the guard before both."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict
+from starlette.exceptions import HTTPException
+
+from kgen_guard.errors import UsageError
+from kgen_guard.integrations.menu import Menu
+from kgen_guard.integrations.pool import Pool
+from kgen_guard.integrations.server import kernelgym
+from kgen_guard.integrations.server.desk import Desk, source_text
+from kgen_guard.integrations.server.guard import Guard, refusal
+from kgen_guard.integrations.tasks import OpRef, Task
+from kgen_guard.records import Record, Report, Timing, Verdict
+
+_SHUTDOWN_SECONDS = 3
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    source: str
+    op: str | None = None
+    problem: str | None = None
+    seed: int | None = None
+    timed: bool = False
+
+
+class Answer(Record):
+    schema_version: Literal[1] = 1
+    verdict: Verdict
+    feedback: str
+    report: Report
+    speedup: float
+    timing: Timing | None
+    untimed: str | None
+
+
+def make_app(pool: Pool, menu: Menu, queue: int, token: str | None) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with pool:
+            yield
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    desk = Desk(pool, queue)
+    app.add_middleware(Guard, token=token)
+    app.include_router(kernelgym.routes(desk, menu.names))
+
+    @app.post("/verify")
+    async def verify(request: Request, asked: Question) -> Response:
+        if (asked.op is None) == (asked.problem is None):
+            raise UsageError("give either `op`, the name of an op, or `problem`, a KernelBench problem's source")
+        op = (
+            menu.pick(asked.op)
+            if asked.op is not None
+            else OpRef.of_problem(source_text(asked.problem or "", "problem"))
+        )
+        settings = pool._settings if asked.seed is None else pool._with(seed=asked.seed)
+        (judged,) = await desk.judge(
+            request, [Task(source_text(asked.source, "source"), op, settings, timed=asked.timed)]
+        )
+        if isinstance(judged, UsageError):
+            raise judged
+        answer = Answer(
+            verdict=judged.report.verdict,
+            feedback=judged.report.feedback(judged.source),
+            report=judged.report,
+            speedup=judged.speedup,
+            timing=judged.timing,
+            untimed=judged.untimed,
+        )
+        return Response(answer.model_dump_json(), media_type="application/json")
+
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Response:
+        return refusal(error.status_code, error.detail, error.headers)
+
+    @app.exception_handler(UsageError)
+    async def unusable(_: Request, error: UsageError) -> Response:
+        return refusal(422, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> Response:
+        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
+        return refusal(422, "; ".join(faults))
+
+    return app
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM."""
+    config = uvicorn.Config(
+        app, ws="none", proxy_headers=False, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,82 @@
+"""Turns away, before any route sees it, a request from a web page, without the token, or with too large a body."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import re
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kgen_guard.integrations.server.address import is_loopback
+from kgen_guard.text import one_line
+
+MAX_BODY_BYTES = 16 * 2**20
+_TOO_LARGE = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+
+
+def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"schema_version": 1, "detail": one_line(detail, 1200)}, status, headers)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            self._check(request)
+            unread: list[Message] = [{"type": "http.request", "body": await _body(request)}]
+        except HTTPException as refused:
+            return await refusal(refused.status_code, refused.detail, refused.headers)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, replay, send)
+
+    def _check(self, request: Request) -> None:
+        headers = request.headers
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            raise HTTPException(403, "requests from web pages are refused")
+        if self._token is None:
+            # A page whose name has been pointed at this machine sends no Origin with a GET, but its own Host.
+            host = re.fullmatch(r"(?:\[([^]]+)\]|([^:]+))(?::\d+)?", headers.get("host", ""))
+            if host is None or not is_loopback(host[1] or host[2]):
+                raise HTTPException(403, "without a token, the Host header must be localhost or a loopback address")
+        elif not hmac.compare_digest(_credential(headers.get("authorization", "")), self._token.encode()):
+            raise HTTPException(401, "send the token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"})
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if request.method == "POST" and media_type != "application/json":
+            raise HTTPException(415, "the Content-Type must be application/json")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+
+
+def _credential(authorization: str) -> bytes:
+    """A bearer token, or the password of a client that can be given nothing but a URL."""
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).partition(b":")[2]
+        except ValueError:
+            return b""
+    return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+    return bytes(body)

@@ -1,0 +1,158 @@
+"""KernelGYM's routes, under its field names, so that a trainer written for it needs only a new URL."""
+
+import math
+import time
+from collections import OrderedDict
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+import psutil
+from fastapi import APIRouter, HTTPException, Request
+from pydantic import BaseModel, Field
+
+from kgen_guard.errors import OUT_OF_MEMORY, UsageError
+from kgen_guard.integrations.judge import OUT_OF_TIME
+from kgen_guard.integrations.server.desk import Desk, source_text
+from kgen_guard.integrations.tasks import Judged, OpRef, Task
+from kgen_guard.kernelbench import result_of
+from kgen_guard.records import INTEGRITY
+from kgen_guard.text import one_line
+
+MAX_BATCH = 100
+_REMEMBERED = 10_000
+_UNMEASURED = -1.0
+
+
+class Evaluation(BaseModel):
+    """KernelGYM's other fields tune its own checks, and are ignored."""
+
+    task_id: str = Field(min_length=1, max_length=100)
+    reference_code: str
+    kernel_code: str
+    timeout: float | None = Field(default=None, gt=0)
+    measure_performance: bool | None = None
+    run_performance: bool | None = None
+    # Any other value would ask for something that is not done here.
+    backend: Literal["triton", "cuda"] = "triton"
+    entry_point: Literal["Model"] = "Model"
+    workflow: Literal["kernelbench"] | None = None
+    reference_backend: Literal["pytorch", ""] | None = None
+
+
+class Batch(BaseModel):
+    batch_id: str = Field(max_length=1000)
+    tasks: list[Evaluation] = Field(min_length=1)
+
+
+def routes(desk: Desk, ops: list[str]) -> APIRouter:
+    router = APIRouter()
+    recent: OrderedDict[str, dict[str, Any]] = OrderedDict()
+
+    async def evaluate_all(request: Request, asked: list[Evaluation]) -> list[dict[str, Any]]:
+        submitted, started = _now(), time.monotonic()
+        results = await desk.judge(request, [_task(one, desk) for one in asked])
+        times = {"submitted_at": submitted, "completed_at": _now(), "processing_time": time.monotonic() - started}
+        answers = [{**answer(one.task_id, result), **times} for one, result in zip(asked, results, strict=True)]
+        for one in answers:
+            recent[one["task_id"]] = one
+            recent.move_to_end(one["task_id"])
+        while len(recent) > _REMEMBERED:
+            recent.popitem(last=False)
+        return answers
+
+    @router.post("/evaluate")
+    async def evaluate(request: Request, asked: Evaluation) -> dict[str, Any]:
+        return (await evaluate_all(request, [asked]))[0]
+
+    @router.post("/evaluate/batch")
+    async def evaluate_batch(request: Request, batch: Batch) -> dict[str, Any]:
+        if len(batch.tasks) > MAX_BATCH:
+            raise HTTPException(413, f"the batch has {len(batch.tasks)} tasks, and the limit is {MAX_BATCH}")
+        results = await evaluate_all(request, batch.tasks)
+        completed = sum(result["status"] == "completed" for result in results)
+        return {
+            "schema_version": 1,
+            "batch_id": batch.batch_id,
+            "batch_status": "completed",
+            "total_tasks": len(results),
+            "completed_tasks": completed,
+            "failed_tasks": len(results) - completed,
+            "results": results,
+            **{key: results[0][key] for key in ("submitted_at", "completed_at")},
+        }
+
+    # KernelGYM's own trainer discards the answer to its POST, and asks these two instead.
+    @router.get("/status/{task_id:path}")
+    @router.get("/results/{task_id:path}")
+    async def result(task_id: str) -> dict[str, Any]:
+        if task_id not in recent:
+            raise HTTPException(404, f"none of the last {_REMEMBERED:,} finished tasks is '{one_line(task_id, 100)}'")
+        return recent[task_id]
+
+    @router.get("/health")
+    async def health() -> dict[str, Any]:
+        running, pool = min(desk.admitted, desk.jobs), desk.pool
+        return {
+            "schema_version": 1,
+            "status": "healthy",
+            "timestamp": _now(),
+            "gpu_status": {
+                name: {"name": pool._hardware, "workers": pool._devices.count(name)} for name in pool._devices
+            },
+            "queue_status": {"pending": desk.admitted - running, "processing": running, "capacity": desk.capacity},
+            "memory_usage": {"memory_percent": psutil.virtual_memory().percent},
+            "active_tasks": desk.admitted,
+            "total_processed": desk.finished,
+            "uptime": time.monotonic() - desk.opened,
+            "ops": ops,
+        }
+
+    return router
+
+
+def _task(asked: Evaluation, desk: Desk) -> Task:
+    timed = asked.measure_performance if asked.run_performance is None else asked.run_performance
+    return Task(
+        source_text(asked.kernel_code, "kernel_code"),
+        OpRef.of_problem(source_text(asked.reference_code, "reference_code")),
+        desk.pool._settings,
+        timed=timed is not False,
+        limit=asked.timeout or math.inf,
+    )
+
+
+def answer(task_id: str, result: Judged | UsageError) -> dict[str, Any]:
+    """Without a verdict, `compiled` and `correctness` are null."""
+    fields = ("compiled", "correctness", "decoy_kernel", "reference_runtime", "kernel_runtime", "speedup")
+    blank: dict[str, Any] = {"schema_version": 1, "task_id": task_id, "status": "failed", "metadata": {}}
+    blank |= dict.fromkeys(fields)
+    if isinstance(result, UsageError):
+        return {**blank, "error_code": "VALIDATION_ERROR", "error_message": str(result)}
+    report, timing, summary = result.report, result.timing, result_of(result.report)
+    feedback = report.feedback(result.source)
+    metadata = {**summary.metadata, "candidate_sha256": report.candidate_sha256, "feedback": feedback}
+    if report.verdict == "inconclusive":
+        reason = metadata.pop("correctness_issue", None) or report.reason or ""
+        code = "RESOURCE_ERROR" if OUT_OF_MEMORY in reason else "SYSTEM_ERROR"
+        status, code = ("timeout", "TIMEOUT_ERROR") if reason == OUT_OF_TIME else ("failed", code)
+        return {**blank, "status": status, "metadata": metadata, "error_code": code, "error_message": feedback}
+    if untimed := result.untimed or (timing and timing.suspect):
+        metadata["untimed"], timing = untimed, None
+    failure = "RUNTIME_ERROR" if "runtime_error" in metadata else "CORRECTNESS_ERROR"
+    return {
+        **blank,
+        "status": "completed" if summary.compiled else "failed",
+        "compiled": summary.compiled,
+        "correctness": report.passed,
+        "decoy_kernel": report.gate(INTEGRITY).status == "fail",
+        "reference_runtime": timing.baseline_ms if timing else _UNMEASURED,
+        "kernel_runtime": timing.candidate_ms if timing else _UNMEASURED,
+        "speedup": result.speedup,
+        "metadata": metadata,
+        "error_code": None if report.passed else failure if summary.compiled else "COMPILATION_ERROR",
+        "error_message": None if report.passed else feedback,
+    }
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
