@@ -34,6 +34,15 @@ from kgen_guard import Pool, Reward, Tools, UsageError
 from kgen_guard.integrations import pool as pool_module
 from kgen_guard.ops import BUILT_IN, resolve_op
 
+OWN_OP = """
+import kgen_guard
+
+
+@kgen_guard.define_op("M N -> M N", {"M": 8, "N": 64})
+def softmax(x):
+    return x.softmax(-1)
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def pool():
@@ -92,6 +101,14 @@ def test_a_pickled_reward_finds_one_pool_with_the_same_options():
     first, second = (pickle.loads(pickle.dumps(original))._pool for _ in range(2))
     assert first is second
     assert (first._settings, first._devices) == (original._pool._settings, ["cpu"] * 3)
+
+
+def test_a_users_own_op_is_offered_by_name(tmp_path):
+    saved(tmp_path, OWN_OP, "mine.py")
+    tools = Tools(f"{tmp_path / 'mine.py'}:softmax", "matmul")
+    assert tools.definitions("anthropic")[0]["input_schema"]["properties"]["op"]["enum"] == ["softmax", "matmul"]
+    result = tools.call("verify_kernel", {"op": "softmax", "source": OVERFLOWING})
+    assert "mine.py:softmax" in result.report.findings[0].replay
 
 
 def test_the_async_example(capsys):

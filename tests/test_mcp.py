@@ -13,10 +13,10 @@ needs_sdk = pytest.mark.skipif(sys.version_info < (3, 11), reason="the MCP SDK n
 
 
 @needs_sdk
-def test_the_example_goes_from_failure_to_pass(capsys, monkeypatch):
+def test_the_example_goes_from_failure_to_pass(capfd, monkeypatch):
     monkeypatch.setattr("mcp.client.stdio.get_default_environment", lambda: dict(os.environ))
     run_example("mcp_client.py", "--device", "cpu", "--op", "softmax", "--fail-fast")
-    printed = capsys.readouterr().out
+    printed = capfd.readouterr().out
     assert printed.startswith("tools: describe_op verify_kernel\nVerdict: fail.")
     assert printed.splitlines()[-1].startswith("Verdict: pass.")
 

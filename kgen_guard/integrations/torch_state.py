@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
-import torch._dynamo  # Loading it wraps some of torch's functions, and any problem causes it to load.
 
 _PATCHABLE = (torch, torch.Tensor, torch.nn, torch.nn.Module, torch.nn.functional, torch.nn.init, torch.linalg)
 
@@ -20,10 +21,17 @@ class TorchState:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Raises ever after a device-side assertion.
             return _switches() == self._switches and all(
-                vars(owner).get(name) is value for owner, name, value in self._functions
+                (now := vars(owner).get(name)) is value or _is_torchs_wrapper(now, value)
+                for owner, name, value in self._functions
             )
         except Exception:
             return False
+
+
+def _is_torchs_wrapper(function: Any, original: object) -> bool:
+    """Loading torch's compiler, as most problems cause, wraps `manual_seed`."""
+    is_wrapper = getattr(function, "__wrapped__", None) is original
+    return is_wrapper and function.__code__.co_filename.startswith(torch.__path__[0])
 
 
 def _switches() -> tuple[object, ...]:
