@@ -9,22 +9,24 @@ import pytest
 from example_runner import CORRECT, eventually, hanging_problem, is_gone, pid_in, run_example, sha
 from problems import AFFINE, AFFINE_KERNEL, saved
 
+if sys.version_info >= (3, 11):
+    # Not inside a test: the SDK keeps the standard error that it finds on import.
+    from mcp import Client, StdioServerParameters
+
 needs_sdk = pytest.mark.skipif(sys.version_info < (3, 11), reason="the MCP SDK needs Python 3.11")
 
 
 @needs_sdk
-def test_the_example_goes_from_failure_to_pass(capfd, monkeypatch):
+def test_the_example_goes_from_failure_to_pass(capsys, monkeypatch):
     monkeypatch.setattr("mcp.client.stdio.get_default_environment", lambda: dict(os.environ))
     run_example("mcp_client.py", "--device", "cpu", "--op", "softmax", "--fail-fast")
-    printed = capfd.readouterr().out
+    printed = capsys.readouterr().out
     assert printed.startswith("tools: describe_op verify_kernel\nVerdict: fail.")
     assert printed.splitlines()[-1].startswith("Verdict: pass.")
 
 
 @needs_sdk
 def test_noisy_problems_wrong_calls_and_cancellation(tmp_path):
-    from mcp import Client, StdioServerParameters
-
     noisy = saved(tmp_path, "import os\nprint('noise', flush=True)\nos.write(1, b'{')\n" + AFFINE, "affine.py")
     stuck = saved(tmp_path, hanging_problem(tmp_path / "pid"), "stuck.py")
     words = ["-m", "kgen_guard", "mcp", "--device", "cpu", "--problem", str(noisy), "--problem", str(stuck)]
