@@ -24,9 +24,10 @@ PASSED, FAILED = report(), report(finding(line=1))
 UNSURE = report(verdict="inconclusive", reason="no idea")
 
 
-def timing(speedup, suspect=None):
+def timing(speedup, suspect=None, findings=()):
     probe = Probe(sizes={"N": 1})
-    return Timing(device="made", probe=probe, baseline="torch", candidate_ms=1, baseline_ms=speedup, suspect=suspect)
+    times = {"baseline": "torch", "candidate_ms": 1, "baseline_ms": speedup}
+    return Timing(device="made", probe=probe, suspect=suspect, findings=list(findings), **times)
 
 
 def test_a_report_gives_its_own_feedback():
@@ -104,6 +105,7 @@ class ScriptedJudge:
     [
         ("strict", [PASSED, timing(2)], [False, True], "pass", 2),
         ("strict", [PASSED, VerifierError("lost")], [False, True], "pass", 0),
+        ("strict", [PASSED, timing(9, "wrong when timed", [finding("integrity")])], [False, True], "fail", 0),
         ("strict", [FAILED], [False], "fail", 0),
         ("loose", [PASSED], [False], "pass", 0),
         ("strict", [report(verdict="inconclusive", reason=OUT_OF_MEMORY), FAILED], [False, True], "fail", 0),

@@ -71,7 +71,7 @@ class Reward:
 
     def _judge(self, replies: Sequence[str], ops: Sequence[object]) -> list[Judged | None]:
         pool = self._pool or shared_pool()
-        settings, timed = pool._with(fail_fast=True), self._speed_weight > 0
+        settings, timed = pool._with(fail_fast=True, explain=False), self._speed_weight > 0
         wanted = [
             Task(_source(reply), self._op or OpRef.of(op), settings, is_reply=True, timed=timed)
             for reply, op in zip(replies, ops, strict=True)

@@ -106,9 +106,10 @@ def carry_out(seat: Seat, task: Task, hardware: str, progress: Progress | None =
     if task.settings.emulated:
         return replace(judged, untimed="timing needs a GPU")
     try:
-        return replace(judged, timing=seat.ask(_time, replace(task, source=judged.source), silence=silence, alone=True))
+        timing = seat.ask(_time, replace(task, source=judged.source), silence=silence, alone=True)
     except VerifierError as error:
         return replace(judged, untimed=one_line(str(error), 600))
+    return Judged(judged.source, judged.report.with_findings(timing.findings), timing)
 
 
 def describe(seat: Seat, op: OpRef, settings: Settings) -> str:
