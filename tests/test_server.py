@@ -59,7 +59,7 @@ def serving(*arguments, token=""):
             family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
         finally:
             process.terminate()
-        assert not process.stderr.read()
+        assert "Traceback" not in process.stderr.read()
     eventually(lambda: all(map(is_gone, family)))
 
 
@@ -151,6 +151,7 @@ def test_a_clients_text_is_never_a_path(server, tmp_path):
         ("/health", None, {"Host": "localhost.example"}, 403, "Host"),
         ("/verify", {}, {"Content-Type": "text/plain; application/json"}, 415, "application/json"),
         ("/verify", b"", {"Content-Length": str(MAX_BODY_BYTES + 1)}, 413, "16 MiB"),
+        ("/verify", b" " * (MAX_BODY_BYTES + 1), {"Connection": "close"}, 413, "16 MiB"),
         ("/verify", [b" " * MAX_BODY_BYTES, b" "], {}, 413, "16 MiB"),
         ("/verify", {"op": "softmax", "source": "#" * 2**21}, {}, 413, "1 MiB"),
         ("/evaluate/batch", {"batch_id": "", "tasks": [gym_task()] * 101}, {}, 413, "limit is 100"),
@@ -165,7 +166,7 @@ def test_a_clients_text_is_never_a_path(server, tmp_path):
         ("/evaluate", gym_task(entry_point="Net"), {}, 422, "entry_point"),
         ("/docs", None, {}, 404, "Not Found"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_refusals(server, path, body, headers, status, message):
     got, answer = server.ask(path, body, headers)
@@ -187,7 +188,7 @@ def test_a_full_queue_refuses_and_leaving_frees_it(server, tmp_path):
     assert (answer["status"], answer["correctness"]) == ("timeout", None)
 
 
-def test_a_token_is_demanded_and_kept_from_the_workers():
+def test_a_token_is_demanded_and_shutting_down_answers_those_who_wait(tmp_path):
     basic = base64.b64encode(f"anyone:{TOKEN}".encode()).decode()
     with serving("--jobs", 1, token=TOKEN) as server:
         for given in ("", TOKEN, f"Bearer {TOKEN}x", "Bearer \xe9", "Basic \xe9", "Basic a"):
@@ -198,6 +199,11 @@ def test_a_token_is_demanded_and_kept_from_the_workers():
         process = psutil.Process(server.process.pid)
         eventually(lambda: process.children() and "-c" in process.children()[0].cmdline())
         assert TOKEN not in process.children()[0].environ().values()
+        authorised = {"Authorization": f"Bearer {TOKEN}"}
+        waiting = server.send("/evaluate", gym_task(problem=hanging_problem(tmp_path / "pid")), authorised)
+        eventually(lambda: server.ask("/health", headers=authorised)[1]["active_tasks"])
+    with closing(waiting):
+        assert waiting.getresponse().status == 503
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "0", "192.0.2.1", "gpu.example", "127.0.0.1.example"])

@@ -54,6 +54,8 @@ class Desk:
             await asyncio.wait([everything, departure], return_when=asyncio.FIRST_COMPLETED)
             if not everything.done():
                 raise HTTPException(_CLIENT_LEFT, "the client has gone")
+        except asyncio.CancelledError:
+            raise HTTPException(503, "the server is shutting down") from None
         finally:
             for unfinished in (departure, *futures):
                 unfinished.cancel()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
+import contextlib
 import hmac
 import re
 from collections.abc import Mapping
@@ -16,6 +18,7 @@ from kgen_guard.integrations.server.address import is_loopback
 from kgen_guard.text import one_line
 
 MAX_BODY_BYTES = 16 * 2**20
+_LINGER_SECONDS = 2.0
 _TOO_LARGE = f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
 
 
@@ -35,7 +38,7 @@ class Guard:
             self._check(request)
             unread: list[Message] = [{"type": "http.request", "body": await _body(request)}]
         except HTTPException as refused:
-            return await refusal(refused.status_code, refused.detail, refused.headers)(scope, receive, send)
+            return await _turn_away(refusal(refused.status_code, refused.detail, refused.headers), receive, send)
         except ClientDisconnect:
             return None
 
@@ -60,6 +63,20 @@ class Guard:
             raise HTTPException(415, "the Content-Type must be application/json")
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise HTTPException(413, _TOO_LARGE)
+
+
+async def _turn_away(response: JSONResponse, receive: Receive, send: Send) -> None:
+    """Answer at once, but discard the body for a while. Closing on a client that still sends would lose the answer."""
+
+    async def discard() -> None:
+        while (await receive()).get("more_body"):
+            pass
+
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(discard(), _LINGER_SECONDS)
+    await send({"type": "http.response.body"})
 
 
 def _credential(authorization: str) -> bytes:
