@@ -21,10 +21,11 @@ from kgen_guard.integrations.judge import Progress
 from kgen_guard.integrations.tasks import Judged, OpRef, Task
 from kgen_guard.records import Report
 from kgen_guard.settings import Settings, resolve
+from kgen_guard.studies.judges.site import JOBS_PER_GPU, MAX_JOBS
 
 T = TypeVar("T")
 Named = str | os.PathLike[str]
-_JOBS_PER_GPU, _JOBS_EMULATED, _MAX_JOBS = 8, 16, 256
+_JOBS_EMULATED = 16
 _lock, _sharing = threading.RLock(), threading.RLock()
 for _held in (_lock, _sharing):
     os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
@@ -38,8 +39,8 @@ class Pool:
     """
 
     def __init__(self, jobs: int | None = None, **options: Any) -> None:
-        if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= _MAX_JOBS):
-            raise UsageError(f"the number of jobs must lie between 1 and {_MAX_JOBS}, not {jobs}")
+        if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
+            raise UsageError(f"the number of jobs must lie between 1 and {MAX_JOBS}, not {jobs}")
         self._settings = _sendable(resolve(**options))
         self._device = str(options.get("device", "auto"))
         self._devices = _deal(self._settings, ":" not in self._device, jobs)
@@ -142,7 +143,7 @@ def _deal(settings: Settings, every_gpu: bool, jobs: int | None) -> list[str]:
 
         gpus = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
         devices = [gpu for gpu in gpus if torch.cuda.get_device_name(gpu) == settings.hardware]
-    most = _JOBS_EMULATED if settings.emulated else _JOBS_PER_GPU * len(devices)
+    most = _JOBS_EMULATED if settings.emulated else JOBS_PER_GPU * len(devices)
     return list(islice(cycle(devices), jobs or min(len(os.sched_getaffinity(0)), most)))
 
 
