@@ -13,12 +13,13 @@ from kgen_guard.cli.bench import bench
 from kgen_guard.cli.catalogue import gates, ops
 from kgen_guard.cli.compare import compare
 from kgen_guard.cli.loop import loop
+from kgen_guard.cli.report import report
 from kgen_guard.cli.verify import replay, verify
 from kgen_guard.errors import UsageError, VerifierError
 from kgen_guard.text import one_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (verify, loop, audit, compare, replay, bench, ops, gates):
+for command in (verify, loop, audit, compare, report, replay, bench, ops, gates):
     app.command()(command)
 
 

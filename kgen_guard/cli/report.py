@@ -1,0 +1,38 @@
+"""`kgen-guard report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kgen_guard.text import one_line
+
+_RUN = "The folder of a loop, an audit or a comparison, finished or not."
+_FORMAT = "html, json, csv, md, junit or all. May be repeated. Default: html."
+_OUT = "Where to write. Default: the run's folder."
+_JSON = "Print the JSON report and nothing else. Only a --format that you name is written."
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help=_RUN, readable=False, show_default=False)],
+    formats: Annotated[list[str] | None, typer.Option("--format", metavar="NAME", help=_FORMAT)] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help=_OUT)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON)] = False,
+) -> None:
+    """Write a run as one self-contained HTML page, or as JSON, CSV, Markdown or JUnit XML.
+
+    Exit status: 0 if the report was written, whatever its verdicts.
+    """
+    from kgen_guard.studies.report import exports, inert, wording, writing
+    from kgen_guard.studies.report.readers import read_run
+
+    chosen = writing.choose_formats(formats or ([] if as_json else ["html"]))
+    study = read_run(run)
+    for notice in wording.notices(study):
+        typer.echo(inert.line(notice), err=True)
+    for name in chosen:
+        typer.echo(one_line(str(writing.write(study, out or run, name)), 5000), err=as_json)
+    if as_json:
+        typer.echo(exports.as_json(study), nl=False)

@@ -1,0 +1,1 @@
+"""Turns the folder of a loop, an audit or a comparison into a page, and into JSON, CSV, Markdown and JUnit XML."""

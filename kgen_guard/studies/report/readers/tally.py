@@ -1,0 +1,40 @@
+"""Counts the entries of an audit or a loop. A comparison brings its own figures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from kgen_guard.studies.compare.estimates import gap, rate
+from kgen_guard.studies.report.records import Entry, Rates, Tally
+
+
+def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bool, scripted: bool = False) -> Tally:
+    """Only `independent` entries get rates and intervals."""
+    judged = [entry for entry in entries if entry.loose]
+    accepted = [entry for entry in entries if entry.loose and entry.loose.passed]
+    loose = [entry.loose.passed for entry in entries if entry.loose]
+    passed = [entry.outcome == "pass" for entry in judged]
+    cells = Counter(zip(loose, passed, strict=True))
+    rates = tolerance_free = None
+    if judged and independent:
+        rates = Rates(
+            loose=rate([loose]),
+            strict=rate([passed]) if strict else None,
+            gap=gap([loose], [passed]) if strict else None,
+        )
+    if accepted and independent and strict:
+        tolerance_free = rate([[entry.tolerance_free for entry in accepted]])
+    return Tally(
+        label=label,
+        scripted=scripted,
+        outcomes=Counter(entry.outcome for entry in entries),
+        rates=rates,
+        loose_pass_strict_pass=cells[True, True],
+        loose_pass_strict_fail=cells[True, False],
+        loose_fail_strict_pass=cells[False, True],
+        loose_fail_strict_fail=cells[False, False],
+        accepted_tolerance_free=tolerance_free,
+        failing_by_gate=Counter(gate for entry in judged for gate in entry.failed_gates),
+        accepted_failing_by_gate=Counter(gate for entry in accepted for gate in entry.failed_gates),
+    )

@@ -1,0 +1,75 @@
+// One attempt in full. Its texts lie in the page as gzipped chunks, and a chunk is unpacked when it is first needed.
+
+const dialog = byId("attempt");
+const unpacked = new Map();
+let current = null;
+
+function unpack(number) {
+  if (!unpacked.has(number)) {
+    const bytes = Uint8Array.from(atob(byId(`chunk-${number}`).textContent), (letter) => letter.charCodeAt(0));
+    const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+    unpacked.set(number, new Response(stream).json());
+  }
+  return unpacked.get(number);
+}
+
+function facts(pairs) {
+  return element("dl", "method", ...pairs.flatMap(([term, value]) => [element("dt", "", term), element("dd", "", value)]));
+}
+
+function folded(title, content, open = false) {
+  const node = element("details", "", element("summary", "", title), content);
+  node.open = open;
+  return node;
+}
+
+function listing(text, className, classOfLine) {
+  const node = element("pre", className);
+  text.replace(/\n$/, "").split("\n").forEach((line, at) => node.append(element("span", classOfLine(line, at + 1), line)));
+  return node;
+}
+
+function fault({ title, findings }) {
+  const [first, ...rest] = findings.map((found) => element("div", "", element("p", "", found.message), facts(found.facts)));
+  const node = element("div", "fault", element("p", "", element("b", "", title)), first);
+  if (rest.length) node.append(folded(`${rest.length} more of this fault`, element("div", "", ...rest)));
+  return node;
+}
+
+function sections(detail) {
+  const parts = [facts(detail.facts)];
+  if (detail.faults.length) parts.push(element("h3", "", "Findings"), ...detail.faults.map(fault));
+  if (detail.diff !== null) {
+    const kinds = { "+": "added", "-": "removed", "@": "hunk" };
+    const diff = detail.diff ? listing(detail.diff, "diff", (line) => kinds[line[0]]) : element("p", "", "None.");
+    parts.push(folded(`Changes since round ${detail.diff_from}`, diff, true));
+  }
+  if (detail.source !== null) {
+    const source = listing(detail.source, "numbered", (_, number) => detail.blamed.includes(number) && "blamed");
+    parts.push(folded("Kernel", source, detail.diff === null));
+  }
+  if (detail.prompt !== null) parts.push(folded("Prompt", element("pre", "prompt", detail.prompt)));
+  if (detail.reply !== null) parts.push(folded("Reply", element("pre", "reply", detail.reply)));
+  if (detail.notes.length) parts.push(folded("Notes", element("ul", "", ...detail.notes.map((note) => element("li", "", note)))));
+  return parts;
+}
+
+async function openAttempt(at) {
+  current = at;
+  const detail = (await unpack(Math.floor(at / data.chunk)))[at % data.chunk];
+  if (current !== at) return;
+  const row = data.rows[at];
+  byId("attempt-title").replaceChildren(row.kernel, row.round ? `, round ${row.round}: ` : ": ", outcomeOf(row));
+  byId("attempt-body").replaceChildren(...sections(detail));
+  for (const [id, step] of [["previous-round", -1], ["next-round", 1]]) {
+    byId(id).hidden = !row.round;
+    byId(id).disabled = data.rows[at + step]?.round !== row.round + step;
+  }
+  if (!dialog.open) dialog.showModal();
+  dialog.scrollTop = 0;
+}
+
+byId("previous-round").addEventListener("click", () => openAttempt(Math.max(current - 1, 0)));
+byId("next-round").addEventListener("click", () => openAttempt(Math.min(current + 1, data.rows.length - 1)));
+byId("close").addEventListener("click", () => dialog.close());
+dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
