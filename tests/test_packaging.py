@@ -29,3 +29,5 @@ def test_an_installed_wheel_runs_the_loop(tmp_path):
     assert run("-c", "import kgen_guard; print(kgen_guard.__file__)").stdout.decode().startswith(str(site))
     loop = run("-m", "kgen_guard", "loop", "--op", "matmul", "--model", "scripted", "--device", "cpu", "--json")
     assert [round["report"]["verdict"] for round in json.loads(loop.stdout)["rounds"]] == ["fail", "pass"]
+    page = run("-m", "kgen_guard", "report", json.loads(loop.stdout)["folder"]).stdout.decode().strip()
+    assert "Repair of matmul" in (tmp_path / page).read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ from kgen_guard.studies.report.records import Study, Tally
 
 _PERCENT = range(0, 101, 25)
 _MISSED, _CAUGHT = "#b84a00", "#c3c9d0"
-_HEADING = 44
+_HEADING = 48
 """The height that a panel's heading may take."""
 
 
@@ -47,24 +47,26 @@ def _legend(canvas: Canvas, x: float, strict: bool, dashes: str = "none") -> Non
         canvas.text(left + 32, 9, name)
 
 
-def _name(study: Study, tally: Tally, letters: int) -> tuple[list[str], str]:
-    """The lines of a model's name, and a note to go under them."""
-    counted = tally.judged + tally.outcomes.get("no_kernel", 0)
-    size = wording.count(counted, "attempt" if study.plan else "kernel")
-    return wrapped(tally.label, letters), f"scripted, {size}" if tally.scripted else size
+def _attempts(study: Study, tally: Tally) -> str:
+    return wording.count(tally.judged + tally.outcomes.get("no_kernel", 0), "attempt" if study.plan else "kernel")
 
 
-def _heading(canvas: Canvas, study: Study, tally: Tally, x: Scale, bottom: float) -> None:
-    lines, note = _name(study, tally, int((x.end - x.start) / 6.4))
+def _name(canvas: Canvas, tally: Tally, size: str, x: float, bottom: float, lines: list[str]) -> None:
+    """However much of a long name is cut, the word "scripted" stays."""
     for at, text in enumerate(reversed(lines)):
-        canvas.text(x.start, bottom - 24 - 13 * at, text, font_weight="bold")
-    canvas.text(x.start, bottom - 11, note, font_size=10, fill=SOFT)
+        canvas.text(x, bottom - 13 * (at + 1), text, font_weight="bold")
+    unsaid = tally.scripted and not any("scripted" in text for text in lines)
+    canvas.text(x, bottom, f"scripted, {size}" if unsaid else size, font_size=10, fill=SOFT)
+
+
+def _heading(canvas: Canvas, tally: Tally, size: str, x: Scale, top: float) -> None:
+    _name(canvas, tally, size, x.start, top - 14, wrapped(tally.label, int((x.end - x.start) / 6.4)))
 
 
 def _panels(count: int, left: float) -> list[tuple[int, float, float]]:
     """The row, the left edge and the right edge of each of `count` panels."""
     across, gutter = math.ceil(count / math.ceil(count / 3)), 24
-    pitch = (WIDTH - left - 12 + gutter) / across
+    pitch = (WIDTH - left - 2 + gutter) / across
     return [(at // across, start := left + at % across * pitch, start + pitch - gutter) for at in range(count)]
 
 
@@ -81,10 +83,8 @@ def _loose_against_strict(study: Study) -> Figure | None:
     for at, tally in enumerate(study.tallies):
         middle = top + pitch * (at + 0.5)
         canvas.path([(0, middle - pitch / 2), (WIDTH, middle - pitch / 2)], GRID)
-        lines, note = _name(study, tally, 28)
-        for number, text in enumerate(lines):
-            canvas.text(0, middle + 13 * (number - len(lines) / 2), text, font_weight="bold")
-        canvas.text(0, middle + 6.5 * len(lines), note, font_size=10, fill=SOFT)
+        lines = wrapped(tally.label, 28)
+        _name(canvas, tally, _attempts(study, tally), 0, middle + 6.5 * len(lines), lines)
         if (rates := tally.rates) is None:
             canvas.text(x(50), middle, "too few attempts were counted", "middle", fill=SOFT, font_style="italic")
             continue
@@ -126,10 +126,10 @@ def _repair_curve(study: Study) -> Figure | None:
     canvas, left, bottom = Canvas(), 52, 0.0
     _legend(canvas, left, True, dashes="4 3")
     for (tally, rates), (row, start, end) in zip(scored, _panels(len(scored), left), strict=True):
-        top = 18 + _HEADING + row * (170 + _HEADING)
+        top = 18 + _HEADING + row * (176 + _HEADING)
         bottom = top + 130
         x, y = Scale(0.75, len(rates) + 0.25, start, end), Scale(-0.04, 1, bottom, top)
-        _heading(canvas, study, tally, x, top)
+        _heading(canvas, tally, _attempts(study, tally), x, top)
         canvas.y_axis(x, Scale(-4, 100, bottom, top), _PERCENT, "pass@1 (%)" if start == left else None)
         canvas.x_axis(x, bottom, _round_ticks(len(rates)), "Round")
         band = [(x(at.round), y(at.strict.low)) for at in rates]
@@ -154,8 +154,8 @@ def _loop_curve(study: Study) -> Figure | None:
         return None
     canvas, top, bottom = Canvas(), _HEADING, _HEADING + 140
     ticks = whole_ticks(max(len(entry.failed_gates) for _, entry in judged))
-    x, y = Scale(0.5, len(entries) + 0.5, 84, WIDTH - 12), Scale(-0.06 * ticks[-1], ticks[-1], bottom, top)
-    _heading(canvas, study, study.tallies[0], x, top)
+    x, y = Scale(0.5, len(entries) + 0.5, 84, WIDTH - 2), Scale(-0.06 * ticks[-1], ticks[-1], bottom, top)
+    _heading(canvas, study.tallies[0], wrapped(study.tasks[0], 100, 1)[0], x, top)
     canvas.y_axis(x, y, ticks, "Checks failed")
     canvas.x_axis(x, bottom, _round_ticks(len(entries)), "Round")
     canvas.path([(x(number), y(len(entry.failed_gates))) for number, entry in judged], STRICT, 1.4)
@@ -187,10 +187,10 @@ def _by_gate(study: Study) -> Figure | None:
         canvas.add("rect", x=left + 160 * at, y=4, width=14, height=10, fill=colour)
         canvas.text(left + 160 * at + 20, 9, name)
     for tally, (row, start, end) in zip(tallies, _panels(len(tallies), left), strict=True):
-        top = 18 + _HEADING + row * (pitch * len(study.gates) + 42 + _HEADING)
+        top = 18 + _HEADING + row * (pitch * len(study.gates) + 48 + _HEADING)
         bottom = top + pitch * len(study.gates) + 2
         x = Scale(0, ticks[-1] * 1.14, start, end)
-        _heading(canvas, study, tally, x, top)
+        _heading(canvas, tally, wording.count(tally.judged, "kernel"), x, top + 4)
         canvas.x_axis(x, bottom, ticks, "Kernels failing (%)", grid_to=top)
         for at, (gate, title) in enumerate(study.gates.items()):
             y = top + pitch * (at + 0.5)

@@ -49,7 +49,7 @@ def _pass_at_k(study: Study) -> Table:
         "least k counted attempts. The last column scores each attempt's first round alone. "
         f"{wording.provenance(study)}"
     )
-    return Table("pass@k", caption, ["Model", "k", "Tasks", "Loose", "Strict", "Gap", "Strict, no repair"], rows)
+    return Table("pass@k", caption, ["Model", "k", "Tasks", "Loose", "Strict", "Gap", "Strict, round 1"], rows)
 
 
 def _agreement(study: Study) -> Table | None:
@@ -108,22 +108,22 @@ def _cost(study: Study) -> Table:
 
 
 def _rounds(study: Study) -> Table:
+    timed = any(entry.timing for _, entry, _ in study.entries())
     rows = [
         [
             str(entry.round),
             wording.outcome(entry.outcome),
             NOTHING if entry.loose is None else "pass" if entry.loose.passed else "fail",
             ", ".join(entry.failed_gates) or entry.reason or NOTHING,
-            wording.speed(entry),
             f"{(entry.input_tokens or 0) + (entry.output_tokens or 0):,}",
+            *[wording.speed(entry)] * timed,
         ]
         for _, entry, _ in study.entries()
     ]
-    caption = (
-        "Speed-up is the baseline's median time over the kernel's, and is measured only on a GPU. A suspect time is "
-        f"not shown. Tokens are estimated where the provider gave no count. {wording.provenance(study)}"
-    )
-    return Table("Rounds", caption, ["Round", "Outcome", "Loose", "Failed, or why", "Speed-up", "Tokens"], rows, 4)
+    speed = "Speed-up is the baseline's median time over the kernel's; a suspect time is not shown. " * timed
+    caption = f"{speed}Tokens are estimated where the provider gave no count. {wording.provenance(study)}"
+    header = ["Round", "Outcome", "Loose", "Failed, or why", "Tokens", *["Speed-up"] * timed]
+    return Table("Rounds", caption, header, rows, 4)
 
 
 def _rates(study: Study) -> Table | None:

@@ -55,7 +55,8 @@ def title(study: Study) -> str:
         return f"Repair of {study.tasks[0]} by {_loop_model(study)}"
     if study.kind == "audit":
         return f"Audit of {count(len(study.attempts), 'kernel')} from {study.tasks[0]}"
-    scripted, models = sum(tally.scripted for tally in study.tallies), len(study.tallies)
+    kinds = {score.model: score.scripted for score in study.scores}
+    scripted, models = sum(kinds.values()), len(kinds)
     who = count(models, "scripted model" if scripted == models else "model")
     some = f" ({scripted} scripted)" if 0 < scripted < models else ""
     return f"Loose and strict checks of {who}{some} on {count(len(study.tasks), 'task')}"
@@ -73,10 +74,8 @@ def hardware(study: Study) -> str:
     return f"{name}, target {target}" if target else name
 
 
-def scripted(study: Study) -> str:
-    if not any(tally.scripted for tally in study.tallies):
-        return ""
-    return "Scripted models replay prepared kernels: their results describe no language model."
+def _any_scripted(study: Study) -> bool:
+    return any(tally.scripted for tally in study.tallies)
 
 
 def provenance(study: Study) -> str:
@@ -84,11 +83,11 @@ def provenance(study: Study) -> str:
     waived = f"Waived: {', '.join(study.conditions.waive)}." if study.conditions.waive else ""
     allowed = f"Allowed: {', '.join(study.conditions.allow)}." if study.conditions.allow else ""
     parts = [f"Hardware: {hardware(study)}.", waived, allowed, "" if study.finished else "Unfinished run."]
-    return " ".join(filter(None, [*parts, scripted(study)]))
+    return " ".join(filter(None, [*parts, "Scripted models are not language models." * _any_scripted(study)]))
 
 
 def checks(study: Study) -> str:
-    loose = f"Loose is allclose at the task's own shape, with atol = rtol = {study.conditions.tolerance:g}"
+    loose = f"Loose is allclose at the task's own shape, with tolerance {study.conditions.tolerance:g}"
     extra = len(study.conditions.extra_gates)
     gates = f"the twelve gates{f', {extra} more' if extra else ''} and the integrity check"
     return f"{loose}; strict is {gates}." if study.strict else f"{loose}."
@@ -96,7 +95,8 @@ def checks(study: Study) -> str:
 
 def notices(study: Study) -> list[str]:
     loose = "" if study.strict else "Only the loose check ran, so a pass here says nothing about the gates."
-    return list(filter(None, [scripted(study), loose, *study.notices]))
+    scripted = "Scripted models replay prepared kernels: their results describe no language model."
+    return list(filter(None, [scripted * _any_scripted(study), loose, *study.notices]))
 
 
 def lead(study: Study) -> str:
@@ -110,11 +110,12 @@ def lead(study: Study) -> str:
         real, opening = study.tallies, "The"
     judged, accepted = sum(tally.judged for tally in real), sum(tally.accepted for tally in real)
     rejected = sum(tally.loose_pass_strict_fail for tally in real)
-    kernels = count(judged, "final kernel" if study.kind == "compare" else "judged kernel")
-    text = f"{opening} loose check accepts {accepted:,} of {kernels}." if judged else "No kernel has a verdict."
+    whose = "scripted " if any(tally.scripted for tally in real) else ""
+    kernels = count(judged, f"final {whose}kernel" if study.plan else "judged kernel")
+    text = f"{opening} loose check accepts {accepted:,} of {kernels}." if judged else f"{opening} run holds no verdict."
     if accepted and study.strict:
         text += f" The strict check rejects {rejected:,} of those ({percent(rejected / accepted)}%)."
-    endings = Counter(attempt.outcome for attempt in study.attempts)
+    endings = sum((Counter(tally.outcomes) for tally in real), Counter[str]())
     nouns = {"provider_error": "provider failure", "inconclusive": "inconclusive run", "unusable": "unusable row"}
     apart = [count(number, nouns[name]) for name, number in sorted(endings.items()) if name in nouns]
     return f"{text} Counted apart: {', '.join(apart)}." if apart else text
@@ -141,6 +142,7 @@ def method(study: Study) -> dict[str, str]:
         "Checks": checks(study),
         "Hardware": hardware(study),
         "Tasks": ", ".join(study.tasks) if plan else "",
+        "Left out": "; ".join(f"{name} ({why})" for name, why in plan.left_out.items()) if plan else "",
         "Attempts": f"{count(plan.samples, 'sample')} a task, up to {count(plan.rounds, 'round')} each" if plan else "",
         "Feedback": "; ".join(f"{score.label}: {score.feedback}" for score in study.scores),
         "Seed": str(conditions.seed),

@@ -34,7 +34,7 @@ def choose_formats(given: Iterable[str]) -> list[str]:
 def write(study: Study, folder: Path, name: str) -> Path:
     """A file of an earlier report is replaced whole. No run reads these files, so none is disturbed."""
     file, render = FORMATS[name]
-    if (folder / "prompt.md").exists() and (folder / "reply.json").exists():
+    if folder.resolve().name.startswith("round-") and (folder / "prompt.md").exists():
         raise UsageError(f"{folder} holds a round, which has a report of its own: give another --out")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from kgen_guard.studies.report.readers.entries import Entries
 from kgen_guard.studies.report.readers.shared import study_of
 from kgen_guard.studies.report.readers.tally import tally
 from kgen_guard.studies.report.records import Attempt, Ending, Study
+from kgen_guard.studies.report.wording import count
 
 
 def read_audit(folder: RunFolder) -> Study:
@@ -41,8 +42,8 @@ def read_audit(folder: RunFolder) -> Study:
         notices.append("The audit has not ended. These are its rows so far.")
     elif summary.rows != len(attempts):
         notices.append(
-            f"The audit's last summary counts {summary.rows:,} rows, but the folder holds {len(attempts):,}. The set "
-            "has changed since some were verified. Every stored row is counted here."
+            f"The audit's last summary counts {count(summary.rows, 'row')}, but the folder holds {len(attempts):,}. "
+            "The set has changed since some were verified. Every stored row is counted here."
         )
     if job.fail_fast:
         notices.append("Verification stopped at each kernel's first failure, so the counts by gate are lower bounds.")

@@ -11,6 +11,7 @@ from kgen_guard.studies.compare.store import Comparison
 from kgen_guard.studies.report.readers.entries import Entries
 from kgen_guard.studies.report.readers.shared import labelled, study_of
 from kgen_guard.studies.report.records import Attempt, Rates, Study, Tally
+from kgen_guard.studies.report.wording import count
 
 
 class _Snapshot(Comparison):
@@ -42,7 +43,7 @@ def read_comparison(folder: RunFolder) -> Study:
             )
         )
     unfinished = sum(attempt.outcome == "unfinished" for attempt in attempts)
-    notices = [f"{name} was left out: {reason}" for name, reason in plan.left_out.items()]
+    notices = [f"Left out as unusable: {count(len(plan.left_out), 'problem')}. See Method."] if plan.left_out else []
     if unfinished:
         notices.append(
             f"The comparison has not ended: {unfinished:,} of {len(attempts):,} attempts are unfinished and enter no "

@@ -14,7 +14,8 @@ function unpack(number) {
 }
 
 function facts(pairs) {
-  return element("dl", "method", ...pairs.flatMap(([term, value]) => [element("dt", "", term), element("dd", "", value)]));
+  const pair = ([term, value]) => [element("dt", "", term), element("dd", term === "Replay" && "command", value)];
+  return element("dl", "method", ...pairs.flatMap(pair));
 }
 
 function folded(title, content, open = false) {
@@ -25,12 +26,14 @@ function folded(title, content, open = false) {
 
 function listing(text, className, classOfLine) {
   const node = element("pre", className);
-  text.replace(/\n$/, "").split("\n").forEach((line, at) => node.append(element("span", classOfLine(line, at + 1), line)));
+  const lines = text.replace(/\n$/, "").split("\n");
+  lines.forEach((line, at) => node.append(element("span", classOfLine(line, at + 1), line)));
   return node;
 }
 
 function fault({ title, findings }) {
-  const [first, ...rest] = findings.map((found) => element("div", "", element("p", "", found.message), facts(found.facts)));
+  const evidence = (found) => element("div", "", element("p", "", found.message), facts(found.facts));
+  const [first, ...rest] = findings.map(evidence);
   const node = element("div", "fault", element("p", "", element("b", "", title)), first);
   if (rest.length) node.append(folded(`${rest.length} more of this fault`, element("div", "", ...rest)));
   return node;
@@ -50,7 +53,8 @@ function sections(detail) {
   }
   if (detail.prompt !== null) parts.push(folded("Prompt", element("pre", "prompt", detail.prompt)));
   if (detail.reply !== null) parts.push(folded("Reply", element("pre", "reply", detail.reply)));
-  if (detail.notes.length) parts.push(folded("Notes", element("ul", "", ...detail.notes.map((note) => element("li", "", note)))));
+  const notes = detail.notes.map((note) => element("li", "", note));
+  if (notes.length) parts.push(folded("Notes", element("ul", "", ...notes)));
   return parts;
 }
 

@@ -25,7 +25,6 @@ function outcomeOf(row) {
   return element("span", `word-${["pass", "fail"].includes(row.outcome) ? row.outcome : "other"}`, row.outcome);
 }
 
-const PAGE_ROWS = 50;
 const filters = byId("filters");
 let matching = [];
 let page = 0;
@@ -63,8 +62,9 @@ function tableRow(row) {
 
 function turnTo(wanted) {
   page = wanted;
-  const first = page * PAGE_ROWS;
-  const shown = matching.slice(first, first + PAGE_ROWS);
+  const size = Number(byId("page-rows").value);
+  const first = page * size;
+  const shown = matching.slice(first, first + size);
   byId("matrix").tBodies[0].replaceChildren(...shown.map(tableRow));
   const number = (value) => value.toLocaleString("en-US");
   const chosen = [...filters.elements].filter((field) => field.value);
@@ -73,11 +73,12 @@ function turnTo(wanted) {
   const whole = words && ` (${words}), from ${number(data.rows.length)} in all`;
   byId("count").textContent = (shown.length ? range : "No rows") + whole;
   byId("previous-page").disabled = page === 0;
-  byId("next-page").disabled = first + PAGE_ROWS >= matching.length;
+  byId("next-page").disabled = first + size >= matching.length;
 }
 
 filters.addEventListener("input", filter);
 filters.addEventListener("submit", (event) => event.preventDefault());
+byId("page-rows").addEventListener("input", () => turnTo(0));
 byId("previous-page").addEventListener("click", () => turnTo(page - 1));
 byId("next-page").addEventListener("click", () => turnTo(page + 1));
 filter();
