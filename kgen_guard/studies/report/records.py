@@ -85,6 +85,7 @@ class Tally(Record):
     loose_pass_strict_fail: int
     loose_fail_strict_pass: int
     loose_fail_strict_fail: int
+    tolerance_free: Estimate | None
     accepted_tolerance_free: Estimate | None
     failing_by_gate: dict[str, int]
     accepted_failing_by_gate: dict[str, int]

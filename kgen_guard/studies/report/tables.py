@@ -9,6 +9,8 @@ from kgen_guard.studies.report import wording
 from kgen_guard.studies.report.records import Study
 from kgen_guard.studies.report.wording import NOTHING, estimated
 
+_ABOUT = "\N{ALMOST EQUAL TO}"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -44,6 +46,7 @@ def _pass_at_k(study: Study) -> Table:
         for tally, score in zip(study.tallies, study.scores, strict=True)
         for at in score.pass_at_k
     ]
+    rows.sort(key=lambda row: int(row[1]))
     caption = (
         "In per cent, with 95% intervals, by the unbiased estimator and with equal weight for each task that has at "
         "least k counted attempts. The last column scores each attempt's first round alone. "
@@ -61,13 +64,13 @@ def _agreement(study: Study) -> Table | None:
     for tally in study.tallies:
         agreed, missed = tally.loose_pass_strict_pass, tally.loose_pass_strict_fail
         cells = (agreed, missed, tally.loose_fail_strict_pass, tally.loose_fail_strict_fail)
-        hard = [] if study.kind == "loop" else [estimated(tally.accepted_tolerance_free)]
+        hard = [] if study.kind == "loop" else [*map(estimated, (tally.tolerance_free, tally.accepted_tolerance_free))]
         rows += [[tally.label, *(f"{number:,}" for number in cells), *hard]] if tally.judged else []
     if study.kind != "loop":
-        header.append("Tolerance-free (%)")
+        header += ["Tolerance-free, of all", "Tolerance-free, of loose passes"]
         caption += (
-            " The last column is the share of loosely accepted kernels with a fault that no tolerance would excuse, "
-            "with its 95% Wilson interval."
+            " The last two columns give the per cent of kernels with a fault that no tolerance would excuse, with 95% "
+            "Wilson intervals."
         )
     return Table("Where the checks disagree", f"{caption} {wording.provenance(study)}", header, rows)
 
@@ -87,16 +90,19 @@ def _outcomes(study: Study) -> Table:
 def _cost(study: Study) -> Table:
     thresholds = list(dict.fromkeys(fast.p for score in study.scores for fast in score.fast_p or ()))
     priced = any(score.cost is not None for score in study.scores)
+    estimates = any(score.tokens_estimated for score in study.scores)
     rows = []
     for tally, score in zip(study.tallies, study.scores, strict=True):
         shares = {fast.p: fast.share for fast in score.fast_p or ()}
-        tokens = [f"{'~' * score.tokens_estimated}{number:,}" for number in (score.input_tokens, score.output_tokens)]
+        tokens = [
+            f"{_ABOUT * score.tokens_estimated}{number:,}" for number in (score.input_tokens, score.output_tokens)
+        ]
         cost = [NOTHING if score.cost is None else f"{score.cost:,.4f}"] if priced else []
         fast = [estimated(shares.get(p)) for p in thresholds]
         rows.append([tally.label, f"{score.requests:,}", *tokens, *cost, *fast])
     header = ["Model", "Requests", "Input tokens", "Output tokens", *["Cost"] * priced]
     parts = [
-        "~ marks a count estimated at four characters a token." * any(score.tokens_estimated for score in study.scores),
+        f"{_ABOUT} marks a count estimated from the text's length." * estimates,
         "Cost is at the prices given for the run." * priced,
         "fast_p is the per cent of attempts that pass strictly and are more than p times as fast as the baseline, "
         f"with its 95% interval. A suspect or missing time counts as slow. {wording.provenance(study)}"

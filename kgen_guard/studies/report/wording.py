@@ -144,7 +144,7 @@ def method(study: Study) -> dict[str, str]:
         "Tasks": ", ".join(study.tasks) if plan else "",
         "Left out": "; ".join(f"{name} ({why})" for name, why in plan.left_out.items()) if plan else "",
         "Attempts": f"{count(plan.samples, 'sample')} a task, up to {count(plan.rounds, 'round')} each" if plan else "",
-        "Feedback": "; ".join(f"{score.label}: {score.feedback}" for score in study.scores),
+        "Feedback": ", ".join(dict.fromkeys(score.feedback for score in study.scores)),
         "Seed": str(conditions.seed),
         "Fuzz probes": str(conditions.fuzz) if study.strict else "",
         "Waived": ", ".join(conditions.waive),

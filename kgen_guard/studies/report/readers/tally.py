@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kgen_guard.studies.compare.estimates import gap, rate
+from kgen_guard.studies.compare.records import Estimate
 from kgen_guard.studies.report.records import Entry, Rates, Tally
 
 
@@ -16,15 +17,17 @@ def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bo
     loose = [entry.loose.passed for entry in entries if entry.loose]
     passed = [entry.outcome == "pass" for entry in judged]
     cells = Counter(zip(loose, passed, strict=True))
-    rates = tolerance_free = None
+    rates = None
     if judged and independent:
         rates = Rates(
             loose=rate([loose]),
             strict=rate([passed]) if strict else None,
             gap=gap([loose], [passed]) if strict else None,
         )
-    if accepted and independent and strict:
-        tolerance_free = rate([[entry.tolerance_free for entry in accepted]])
+
+    def tolerance_free(kernels: Sequence[Entry]) -> Estimate | None:
+        return rate([[entry.tolerance_free for entry in kernels]]) if kernels and independent and strict else None
+
     return Tally(
         label=label,
         scripted=scripted,
@@ -34,7 +37,8 @@ def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bo
         loose_pass_strict_fail=cells[True, False],
         loose_fail_strict_pass=cells[False, True],
         loose_fail_strict_fail=cells[False, False],
-        accepted_tolerance_free=tolerance_free,
+        tolerance_free=tolerance_free(judged),
+        accepted_tolerance_free=tolerance_free(accepted),
         failing_by_gate=Counter(gate for entry in judged for gate in entry.failed_gates),
         accepted_failing_by_gate=Counter(gate for entry in accepted for gate in entry.failed_gates),
     )

@@ -48,14 +48,15 @@ function filter() {
   turnTo(0);
 }
 
-function tableRow(row) {
+function tableRow(row, place, rows) {
+  const above = rows[place - 1];
   const name = element("th", "text", element("button", "link", row.kernel));
   name.scope = "row";
   const cells = [name];
   if (data.models.length) cells.push(element("td", "text", data.models[row.model]), element("td", "", row.round));
   cells.push(element("td", "outcome", outcomeOf(row)));
   data.columns.forEach((gate, at) => cells.push(element("td", at ? "gate" : "gate apart", mark(row.marks[at], gate))));
-  const node = element("tr", "", ...cells);
+  const node = element("tr", data.rows[row.at - 1] === above && row.round > 1 && "later", ...cells);
   node.addEventListener("click", () => openAttempt(row.at));
   return node;
 }

@@ -74,9 +74,9 @@ class Canvas:
 
     def marker(self, x: float, y: float, colour: str) -> None:
         if colour == LOOSE:
-            self.add("rect", x=x - 3.6, y=y - 3.6, width=7.2, height=7.2, fill="#fff", stroke=colour, stroke_width=1.6)
+            self.add("rect", x=x - 4.2, y=y - 4.2, width=8.4, height=8.4, fill="#fff", stroke=colour, stroke_width=1.6)
         else:
-            self.add("circle", cx=x, cy=y, r=3.6, fill=colour)
+            self.add("circle", cx=x, cy=y, r=3.3, fill=colour)
 
     def x_axis(self, x: Scale, y: float, ticks: Sequence[int], title: str, grid_to: float | None = None) -> None:
         for tick in ticks:
