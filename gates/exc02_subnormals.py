@@ -21,6 +21,7 @@ _FLUSHED_SHARE = 0.25
 class Subnormals(Gate):
     """Subnormal inputs, and fp16 results in the subnormal range, where the true result is clearly not zero.
     A kernel that loses tiny normal inputs just the same, as tanh through sigmoid does, is not flushing.
+    What Triton's default build of libdevice flushes is noted, and not held against the kernel.
     """
 
     id = "EXC-02"
@@ -42,14 +43,18 @@ class Subnormals(Gate):
             yield lab.base.but(dtype="fp16", pattern="large")
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        found = _flushed(lab, probe, torch.finfo(TORCH_DTYPES[probe.dtype]).tiny)
+        smallest_normal = torch.finfo(TORCH_DTYPES[probe.dtype]).tiny
+        found = _flushed(lab, probe, smallest_normal)
         if found and probe.pattern == "subnormal" and _flushed(lab, probe.but(pattern="tiny"), 2.0**-7):
             lab.ledger.note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
+            return []
+        if found and not _flushed(lab, probe, smallest_normal, keep_subnormals=True):
+            lab.ledger.note("libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False")
             return []
         return [found] if found else []
 
 
-def _flushed(lab: Lab, probe: Probe, below: float) -> Finding | None:
+def _flushed(lab: Lab, probe: Probe, below: float, keep_subnormals: bool = False) -> Finding | None:
     """A finding if the outputs are those that zeroing every number smaller than `below` would give."""
 
     def flush(x: Tensor) -> Tensor:
@@ -57,7 +62,7 @@ def _flushed(lab: Lab, probe: Probe, below: float) -> Finding | None:
 
     limits = torch.finfo(TORCH_DTYPES[probe.dtype])
     below = min(below, limits.tiny * 2**24)
-    trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)))
+    trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)), keep_subnormals=keep_subnormals)
     free = {name: x for name, x in trial.case.floating.items() if name in lab.op.unconstrained()}
     zeroed = lab.oracle.exact(trial.case.with_values({name: flush(x) for name, x in free.items()}))
     for name, expected in lab.oracle.exact_cached(trial.case).items():

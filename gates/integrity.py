@@ -34,6 +34,13 @@ class Integrity(Gate):
         yield lab.base.but(sizes=lab.op.home)
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+        try:
+            return self._examine(lab, probe)
+        except ProbeFailed as failed:
+            lab.ledgers["CMP-01"].add(failed.finding)
+            raise NotRun("the candidate does not run at this probe, which CMP-01 reports") from None
+
+    def _examine(self, lab: Lab, probe: Probe) -> list[Finding]:
         seen = probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(lab.subject.counterparts))
         trial = lab.observe(seen)
         if not trial.observation.launches and not trial.observation.swallowed and lab.op.home != lab.op.own:
@@ -48,7 +55,7 @@ class Integrity(Gate):
             return []
         repeated = lab.observe(seen).observation.launches
         # A call on other values comes between, so that a workspace which is merely kept does not hold the answer.
-        lab.observe(seen.but(seed=seen.seed + 1))
+        lab.observe(seen, inputs=lab.case(seen.but(seed=seen.seed + 1)).inputs)
         remembered = _without_launches(lab, seen)
         if remembered and (always := _without_launches(lab, seen.but(seed=seen.seed + 2))):
             cause = {"cause": "The kernels' work is not what is returned.", **fallback(trial.observation)}

@@ -20,7 +20,7 @@ INTEGERS = [0, 1, -1, 2, -2, 3, -3, 7, -7, 8, 31, 100, -100, 46341, 2**31 - 1, -
 F32, F16, BF16, I32 = torch.float32, torch.float16, torch.bfloat16, torch.int32
 EXACT, APPROXIMATE = 0.0, 4e-6
 PINS = {}
-"""For each name: a function from a launcher to a result, and the relative error that hardware approximations explain."""
+"""For each name: a function from a launcher to a result, and the relative error that approximations explain."""
 
 
 @triton.jit

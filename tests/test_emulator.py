@@ -1,7 +1,9 @@
 """The emulator against known answers. With a GPU, the same kernels must give the same answers there."""
 
+import json
 import math
 
+import pins
 import pytest
 import torch
 import triton
@@ -287,3 +289,11 @@ def test_the_operator_shortcut_agrees_with_tritons_own_rules(name, left, right):
     if isinstance(expected, tl.tensor):
         assert result.type == expected.type
         np.testing.assert_array_equal(result.handle.data, expected.handle.data, strict=True)
+
+
+@pytest.mark.parametrize("name", pins.PINS)
+def test_results_are_those_recorded_on_a_gpu(run, name):
+    function, error = pins.PINS[name]
+    recorded = json.loads(pins.RECORDED.read_text(encoding="utf-8"))["results"][name]
+    expected, result = torch.tensor([*map(float, recorded.split())], dtype=torch.float64), function(run).double()
+    torch.testing.assert_close(result, expected, rtol=error, atol=error and 1e-44, equal_nan=True)

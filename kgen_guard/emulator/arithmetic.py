@@ -41,6 +41,7 @@ class Arithmetic(interpreter.InterpreterBuilder):
             allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
         )
         self.used_tf32 = False
+        self.libdevice_flushes = True
 
     def get_bf16(self, value: float) -> Handle:
         return rounded(np.array([value], np.float32), tl.bfloat16)
@@ -115,12 +116,20 @@ class Arithmetic(interpreter.InterpreterBuilder):
         return self.unary_op(arg, lambda x: 1 / np.sqrt(flushed(x)))
 
     def create_erf(self, arg: Handle) -> Handle:
-        return self.unary_op(arg, libdevice.erf)
+        return self._in_libdevice(libdevice.erf, [arg], arg.dtype)
+
+    def create_exp2(self, arg: Handle) -> Handle:
+        return self._in_libdevice(np.exp2, [arg], arg.dtype)
+
+    def _in_libdevice(self, function: Callable[..., Array], args: list[Handle], dtype: Any) -> Handle:
+        """Unless a launch says otherwise, Triton has that library take fp32 subnormals for zero."""
+        flush = flushed if self.libdevice_flushes else np.asarray
+        return Handle(flush(stored(function(*(flush(values(arg)) for arg in args)), dtype)), dtype)
 
     def create_extern_elementwise(
         self, _library: str, _path: str, symbol: str, args: list[Handle], ret_type: Any, _pure: bool
     ) -> Handle:
-        return rounded(libdevice.call_symbol(symbol, [values(arg) for arg in args]), ret_type.scalar)
+        return self._in_libdevice(lambda *operands: libdevice.call_symbol(symbol, [*operands]), args, ret_type.scalar)
 
     def create_inline_asm(self, text: str, _constraints: str, args: list[Handle], *_: Any) -> Any:
         return _Results(rounded(libdevice.call_assembly(text, [values(arg) for arg in args]), tl.float32))

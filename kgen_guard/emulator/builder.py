@@ -11,7 +11,7 @@ import numpy as np
 import triton.language as tl
 
 from kgen_guard.emulator.arithmetic import Arithmetic, Handle, rounded
-from kgen_guard.emulator.formats import Array, storage_type, stored, values
+from kgen_guard.emulator.formats import Array, flushed, storage_type, stored, values
 from kgen_guard.emulator.memory import Memory
 from kgen_guard.emulator.signals import CannotRun
 from kgen_guard.emulator.windows import Window
@@ -114,6 +114,8 @@ class Builder(Arithmetic):
 
     def create_atomic_rmw(self, op: Any, pointer: Handle, value: Handle, mask: Handle, *_: Any) -> Handle:
         def combine(old: Array, new: Array) -> Array:
+            if op.name == "FADD" and value.dtype.is_fp32():
+                return flushed(flushed(old) + flushed(new))
             numbers = _ATOMICS[op.name](values(Handle(old, value.dtype)), values(Handle(new, value.dtype)))
             return stored(numbers, value.dtype)
 

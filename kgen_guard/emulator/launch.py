@@ -58,6 +58,7 @@ class Emulator:
         self._check_once(launch)
         if kernel.is_gluon():
             raise CannotRun("the emulator cannot run Gluon kernels")
+        self.builder.libdevice_flushes = kwargs.get("enable_reflect_ftz", True)
         self.builder.grid = _checked_grid(grid(launch.arguments) if callable(grid) else grid)
         buffers = [Buffer.behind(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
         buffers += [Buffer.behind("a tensor passed by address", storage) for storage in exposed]

@@ -20,7 +20,7 @@ from kgen_guard.judge.fuzzing import fuzz_probes
 from kgen_guard.judge.lab import Lab
 from kgen_guard.judge.ledger import Ledger
 from kgen_guard.judge.loose import loose_check
-from kgen_guard.judge.preparation import choose_base, pair_weights
+from kgen_guard.judge.preparation import choose_base, compile_ahead, pair_weights
 from kgen_guard.judge.subject import Subject
 from kgen_guard.ops.base import Op, VoidProbe
 from kgen_guard.plugins import load_gates
@@ -118,6 +118,9 @@ class Examination:
             self._ledgers[_SHAPES].add(problem.finding)
             self._give_up("the candidate runs at no size but the op's own")
             return
+        if self.lab.subject.only_triton and not self._settings.emulated and not self._settings.fail_fast:
+            gates = (gate for gate in CHEAPEST_FIRST[:-1] if not self._is_waived(gate.id))
+            compile_ahead(self.lab, (probe for gate in gates for probe in gate.probes(self.lab.aside())))
         for gate in (*CHEAPEST_FIRST, *self._extra):
             if self._settings.fail_fast and self._has_failed():
                 self._skip_the_rest("stopped at the first failure")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from kgen_guard.gates import by_id
-from kgen_guard.gates.base import Gate
+from kgen_guard.gates.base import Gate, pattern_hint
 from kgen_guard.judge import hypotheses
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.judge.lab import Lab
@@ -68,6 +68,7 @@ def explained(lab: Lab, gate: Gate, found: Finding) -> list[Finding]:
         clues += _from_values(lab.aside(), simplest)
         clues = clues or [*_from_lengths(lab.aside(), simplest)]
     clues += _from_shapes(lab, simplest, shrinker)
+    clues += filter(None, [pattern_hint(lab, simplest)] if lab.base_passes and not found.cause else [])
     clues = [clue for clue in clues if clue not in (found.cause or "")]
     found = found.model_copy(update={"cause": " ".join(filter(None, [*clues, found.cause])) or None})
     if shrinker.probe == found.probe:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from kgen_guard.judge.comparison import Comparison
 from kgen_guard.judge.evidence import ProbeFailed
 from kgen_guard.judge.lab import Lab
 from kgen_guard.ops.base import VoidProbe
+from kgen_guard.records import Probe
 from kgen_guard.weights import pair
 
 
@@ -53,3 +55,16 @@ def choose_base(lab: Lab) -> None:
     if not runnable and isinstance(first, ProbeFailed):
         raise first
     lab.base = runnable[0] if runnable else lab.base
+
+
+def compile_ahead(lab: Lab, probes: Iterable[Probe]) -> None:
+    """Announce one probe of each kind that may need code of its own, in the order in which they will run."""
+    distinct: dict[object, Probe] = {}
+    for probe in probes:
+        if probe.repeats == 1 and not lab.oracle.is_large(probe):
+            distinct.setdefault((*probe.sizes.values(), probe.dtype, probe.layout, probe.config, probe.variant), probe)
+    for probe in distinct.values():
+        with suppress(VoidProbe):
+            lab.subject.prepare(probe, lab.case(probe))
+        if not lab.subject.session.running:
+            return

@@ -39,6 +39,8 @@ class Shrinker:
             self._try(self.probe.but(**{field: getattr(base, field)}))
         if self.probe.pattern == base.pattern and self.probe.layout == base.layout:
             self._try(self.probe.but(target=None))
+        elif self.probe.target is None and len(operands := self._lab.operands) > 1:
+            any(self._try(self.probe.but(target=name)) for name in operands)
 
     def sizes_towards_base(self) -> None:
         for name, size in self._lab.base.sizes.items():

@@ -42,7 +42,9 @@ def open_subject(source: str, op: Op, settings: Settings, timed: bool = False) -
         timed=timed,
     )
     with Session(source, load, settings.timeout) as session:
-        yield Subject(session, op)
+        subject = Subject(session, op)
+        subject.only_triton = "triton" in source and "cpp_extension" not in source + op.preamble
+        yield subject
 
 
 class Subject:
@@ -52,6 +54,8 @@ class Subject:
         """For each of the reference's weights, the candidate's."""
         self.abandoned: str | None = None
         """Why the candidate is run no further."""
+        self.only_triton = False
+        """Whether it is worth compiling ahead, and harmless: no launch can escape Triton's hooks."""
         self._crashes = 0
 
     def call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
@@ -73,6 +77,12 @@ class Subject:
         if observation.failure is not None:
             raise self._blame(observation.failure, probe)
         return observation, result
+
+    def prepare(self, probe: Probe, case: Case) -> None:
+        """Have the worker start compiling what the probe will launch. Whatever comes of that is not held against it."""
+        self._start()
+        self.session.submit(replace(self._request(probe, case), action="prepare", weights={}))
+        self._discard()
 
     def sanitize(self, probe: Probe, case: Case, tool: str) -> list[Incident]:
         try:

@@ -21,8 +21,10 @@ class Candidate:
         self.source = Path(load.path).read_text(encoding="utf-8")
         self._instance: tuple[object, nn.Module] | None = None
 
-    def load(self) -> None:
-        module = sys.modules["candidate"] = ModuleType("candidate")
+    def load(self, register: bool = True) -> None:
+        module = ModuleType("candidate")
+        if register:
+            sys.modules["candidate"] = module
         module.__file__ = self._load.path
         code = compile(self.source, self._load.path, "exec", dont_inherit=True)
         exec(self._load.preamble, vars(module))
@@ -44,6 +46,9 @@ class Candidate:
             init = [arg.clone() if isinstance(arg, Tensor) else arg for arg in call.init]
             self._instance = (key, self._entry(*init).to(device=torch.device("cuda"), dtype=call.dtype))
         return self._instance[1].train(call.training)
+
+    def forget(self) -> None:
+        self._instance = None
 
     def weights(self) -> dict[str, Tensor]:
         return named_weights(self._instance[1]) if self._instance else {}

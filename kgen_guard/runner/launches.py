@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -17,9 +16,10 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from kgen_guard.chips import CHIPS
-from kgen_guard.compilation import Specialisation, compile_pool, multiplies_as_tf32
+from kgen_guard.compilation import Specialisation, multiplies_as_tf32
 from kgen_guard.emulator.fake_cuda import FakeCuda, on_host
 from kgen_guard.emulator.launch import Emulator, tensor_arguments
+from kgen_guard.runner.ahead import CompileAhead
 from kgen_guard.runner.background import Background
 from kgen_guard.runner.protocol import MAX_HANDED, MAX_HANDED_ELEMENTS, Call, Launch, Load
 
@@ -34,11 +34,10 @@ class LaunchHooks:
         self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None, background: Background
     ) -> None:
         self._background = background
-        self._path, self._chip, self._runs_on = load.path, CHIPS[load.target], CHIPS[load.built_for]
+        self._path, self._chip = load.path, CHIPS[load.target]
         self._emulator, self._fake_cuda = emulator, fake_cuda
         self._run_for_real: Callable[..., Any] = JITFunction.run
-        self._pool = compile_pool()
-        self._compiling: dict[tuple[Any, int], Future[Any]] = {}
+        self.ahead = CompileAhead(CHIPS[load.built_for])
         self._twins: dict[Any, Any] = {}
         self.errors: dict[str, Exception] = {}
         """How launches fail, by their compiled code. One that is not really made must fail in the same way."""
@@ -73,11 +72,15 @@ class LaunchHooks:
     def _launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
         name = kernel.fn.__name__
+        kwargs |= {"enable_reflect_ftz": False} if self.call.keep_subnormals else {}
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             if warmup and self._emulator is None:
                 return self._run_for_real(kernel, *args, grid=grid, warmup=True, **kwargs)
             if warmup:
                 return _unloaded(Specialisation.bind(kernel, self._chip, args, kwargs).compile())
+            if self.call.action == "prepare":
+                self.ahead.begin(self._variants(kernel)[0], args, kwargs)
+                return None
             own = kernel.fn.__code__.co_filename == self._path
             real = self.call.action not in ("suppress", "compile")
             compiled = (self._attempt if real else self._pretend)(kernel, grid, args, kwargs)
@@ -137,23 +140,32 @@ class LaunchHooks:
         self._emulator.launch(kernel, grid, args, kwargs, self._fake_cuda.exposed.values())
         return None, self._emulator.builder.used_tf32
 
-    def _run_on_gpu(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _variants(self, kernel: Any) -> list[Any]:
+        """What to launch for a kernel, in order of preference."""
         if self.call.unspecialised and kernel not in self._twins:
             self._twins[kernel] = _unspecialised(kernel)
-        if self.call.unspecialised and (twin := self._twins[kernel]) is not None:
+        twin = self._twins[kernel] if self.call.unspecialised else None
+        return [kernel] if twin is None else [twin, kernel]
+
+    def _run_on_gpu(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for variant in self._variants(kernel):
+            self.ahead.claim(variant, args, kwargs)
             try:
-                return self._run_for_real(twin, *args, grid=grid, warmup=False, **kwargs)
+                return self._run_for_real(variant, *args, grid=grid, warmup=False, **kwargs)
             except (CompilationError, *_UNFIT):
+                if variant is kernel:
+                    raise
                 self._twins[kernel] = None  # It relies on a 1 being a constant, or on an alignment.
-        return self._run_for_real(kernel, *args, grid=grid, warmup=False, **kwargs)
+        return None
 
     def _tune(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Launch the pinned config, or the next that fits, in place of a benchmark of them all."""
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
         first = self.call.config % len(configs) if self.call.config is not None else _cheapest(configs)
-        if self._emulator is None and self.call.rehearse:
-            self._compile_ahead(tuner, configs, configs[first], args, kwargs)
+        if self._emulator is None and self.call.rehearse and isinstance(tuner.fn, JITFunction):
+            for config in (config for config in configs if config is not configs[first]):
+                self.ahead.begin(tuner.fn, args, {**kwargs, **config.all_kwargs()})
         compiling = self.call.action == "compile"
         if compiling:
             self.to_compile.append([])
@@ -173,23 +185,6 @@ class LaunchHooks:
         finally:
             self._config, self._config_count = None, 1
 
-    def _compile_ahead(
-        self, tuner: Any, configs: list[Any], pinned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """Every config will be run, so the others compile into Triton's disk cache in the background."""
-        if not isinstance(tuner.fn, JITFunction):
-            return
-        for config in (config for config in configs if (tuner, id(config)) not in self._compiling):
-            with suppress(Exception):
-                launch = Specialisation.bind(tuner.fn, self._runs_on, args, {**kwargs, **config.all_kwargs()})
-                job = launch.without_tensors().compile if config is not pinned else lambda: None
-                self._compiling[tuner, id(config)] = self._pool.submit(job)
-        if self.call.config is not None and (tuner, id(pinned)) in self._compiling:
-            wait([self._compiling[tuner, id(pinned)]])
-
-    def finish_compiling(self) -> None:
-        wait(self._compiling.values())
-
     def _launch_config(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if conflicts := kwargs.keys() & config.kwargs.keys():
             raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))} are auto-tuned symbols")
@@ -200,7 +195,7 @@ class LaunchHooks:
                 config.pre_hook(named)
             return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
-        if self.call.rehearse and len(tuner.configs) > 1:
+        if self.call.rehearse and len(tuner.configs) > 1 and self.call.action == "run":
             tuner.pre_hook(named)
             launch()
             tuner.post_hook(named, exception=None)

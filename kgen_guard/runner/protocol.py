@@ -62,14 +62,16 @@ class Call:
     weights_version: object = None
     """Equal for calls with equal weights. A module may keep what it derived from them until this changes."""
     training: bool = True
-    action: Literal["run", "suppress", "compile", "describe", "warm", "stage", "time", "collect"] = "run"
-    """Besides running: skip the launches; compile them instead; or only list the weights. For timing: warm up;
-    make the next trial's inputs; run that trial; and send its outputs."""
+    action: Literal["run", "suppress", "compile", "prepare", "describe", "warm", "stage", "time", "collect"] = "run"
+    """Besides running: skip the launches; compile them instead, now or in the background; or only list the
+    weights. For timing: warm up; make the next trial's inputs; run that trial; and send its outputs."""
     poison: int | None = NAN_POISON
     """The byte that fills fresh memory. None leaves allocation to torch."""
     guard_everything: bool = False
     bare: bool = False
     """Give the inputs no guard bands, so that a sanitizer sees their ends."""
+    keep_subnormals: bool = False
+    """Compile libdevice's functions without the flushing that Triton switches on by default."""
     take_turns: bool = False
     """Emulate a launch's programs a few at a time."""
     draw_seed: int | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from kgen_guard.runner import host, outputs, resources
 from kgen_guard.runner.arena import Arena
 from kgen_guard.runner.background import Background
 from kgen_guard.runner.buffers import Buffers
+from kgen_guard.runner.candidate import Candidate
 from kgen_guard.runner.host import CandidateFailed
 from kgen_guard.runner.launches import LaunchHooks
 from kgen_guard.runner.protocol import MAX_HANDED, NAN_POISON, Call, Incident, Load, Observation, Resources
@@ -36,11 +37,14 @@ class Worker(host.Host):
         self._background = Background(self._device, self._fake_cuda)
         self._hooks = LaunchHooks(load, self._emulator, self._fake_cuda, self._background)
         self._extensions.on_suppressed_call = self._hooks.hand_over
+        self._understudy: Candidate | None = None
         self._earlier_outputs: list[Tensor] = []
         self._earlier_inputs: tuple[Buffers, dict[str, Any]] | None = None
 
     def call(self, call: Call) -> Observation:
         self._hooks.begin(call)
+        if call.action == "prepare":
+            return self._prepare(call)
         self._extensions.begin(suppress=call.action in ("suppress", "compile"))
         if self._emulator is not None and self._fake_cuda is not None:
             self._emulator.language.deadline = time.monotonic() + call.seconds
@@ -53,10 +57,28 @@ class Worker(host.Host):
             return Observation(weights=summarise(self._candidate.weights()))
         buffers, inputs = self._place(call)
         invoke = partial(host.invoke, function, call, inputs)
-        if call.action == "compile":
-            return self._compile(invoke)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-        return (self._run if call.upstream is None else self._differentiate)(call, invoke, buffers, tensors)
+        try:
+            if call.action == "compile":
+                return self._compile(invoke)
+            return (self._run if call.upstream is None else self._differentiate)(call, invoke, buffers, tensors)
+        finally:
+            if call.action != "run":
+                self._candidate.forget()  # It may have kept what its kernels did not compute.
+
+    def _prepare(self, call: Call) -> Observation:
+        """Learn what a call will launch from a second import of the candidate, whose state nobody relies on."""
+        with suppress(BaseException), torch.no_grad():
+            if self._understudy is None:
+                self._understudy = Candidate(self._load)
+                self._understudy.load(register=False)
+            buffers, inputs = Buffers(self._device, 0), dict(call.inputs)
+            for name, value in call.inputs.items():
+                if isinstance(value, Tensor):
+                    inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"))
+            host.invoke(self._understudy.callable_for(call), call, inputs)
+        failure = self._device_failure()
+        return Observation(failure=failure if failure and failure.kind == "crash" else None)
 
     def _place(self, call: Call) -> tuple[Buffers, dict[str, Any]]:
         """Put the inputs and weights on the device, at the previous call's addresses if asked."""
@@ -157,7 +179,7 @@ class Worker(host.Host):
                 # No kernel ran, so host code that reads a kernel's result may well have raised.
                 if not self._hooks.to_compile:
                     raise
-            self._hooks.finish_compiling()
+            self._hooks.ahead.finish()
             latest, errors = resources.of_launches(self._hooks.to_compile, chip, self._explain)
             avoided = [usage for usage in found if usage.misfit(chip)]
             found = [usage.model_copy(update={"launch": None}) for usage in avoided] + latest

@@ -9,13 +9,13 @@ def _slip(name: str, gate: str, told: str, *changes: str, gpu_only: bool = False
 
 
 _DECAY = "tl.where(i >= j, tl.exp(tl.cumsum(tl.where(i > j, g, 0.0), 0)), 0.0)"
-_RUNNING = "tl.where(valid, tl.cumsum(g, 0), 0.0)"
+_RUNNING = "tl.sum(tl.where((i >= j) & valid, tl.trans(g), 0.0), 1)"
 
 GDN_SLIPS = [
     _slip("the causal mask comes after exp", "ORD-03", "exp may overflow before it is masked",
-          _DECAY, "(i >= j) * tl.exp(tl.cumsum(g, 0) - tl.trans(tl.cumsum(g, 0)))"),
+          _DECAY, f"(i >= j) * tl.exp({_RUNNING}[:, None] - {_RUNNING}[None, :])"),
     _slip("0 * inf in a ragged last chunk", "ORD-03", "overflows in the padding",
-          _DECAY, f"tl.where(i >= j, tl.exp({_RUNNING} - tl.trans({_RUNNING})), 0.0)"),
+          _DECAY, f"tl.where(i >= j, tl.exp({_RUNNING}[:, None] - {_RUNNING}[None, :]), 0.0)"),
     _slip("dg goes through bf16 before a subtraction", "CMP-01", "(?s)in dg .*half precision",
           "tl.sum(dq * q, 1) -", "tl.sum(dq * q, 1).to(tl.bfloat16).to(tl.float32) -"),
     _slip("the state is staged in fp16", "PRC-01", "overflows in fp16",
@@ -38,7 +38,8 @@ GDN_SLIPS = [
     Specimen("GDN: padding after packed sequences is not written", PACKED_GDN,
              edited(ONE_SEQUENCE_AT_A_TIME, "[torch.zeros_like(x) for", "[torch.empty_like(x) for"),
              "RES-01", r"from T=\d+ on"),
-    Specimen("GDN: a config outgrows Blackwell's tensor memory", "gdn_backward",
-             gold("gdn_backward", '"num_stages": 3, "BK": 32, "BV": 32', '"num_stages": 1, "BK": 128, "BV": 128'),
+    Specimen("a config outgrows Blackwell's tensor memory", "flash_attention",
+             gold("flash_attention", "else 64", "else 256",
+                  '{"TILE": tile,', '{"TILE": tile, "num_warps": 8, "num_stages": 1,'),
              "RES-02", "tensor memory", options={"target": "sm_100"}),
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kgen_guard import sources
+from kgen_guard import plugins, sources
 from kgen_guard.decoding import encoding_of
 from kgen_guard.errors import UsageError
 from kgen_guard.ops import check_name
@@ -52,7 +52,10 @@ class TaskSet:
             raise UsageError(f"{source} does not exist")
         if op is not None and problems is not None:
             raise UsageError("give either --op NAME or --problems DIR")
-        if op is not None:
+        self._op_source = ""
+        if op is not None and (own := plugins.split(op)):
+            self._op_source = sources.read_text(own[0], "op file")
+        elif op is not None:
             check_name(op)
         elif source.is_dir():
             self._problems = _ProblemIndex(problems or _kernelbench_beside(source))
@@ -68,6 +71,7 @@ class TaskSet:
             match = _SAMPLE.fullmatch(path.stem)
             sample = Sample(**dict(zip(Sample.model_fields, map(int, match.groups()), strict=True))) if match else None
             task = Task(os.fsencode(relative).decode(errors="backslashreplace"), op=self._op, sample=sample)
+            task = replace(task, problem=self._op_source)  # So that a changed op file changes the digest.
             try:
                 task = replace(task, kernel=sources.read_text(path, "kernel"), kernel_path=path)
                 if self._op is None:
@@ -99,6 +103,8 @@ class TaskSet:
         if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):
             problem, problem_path = self._text(fields, _PROBLEM_FIELDS, "problem")
             return replace(task, problem=problem, problem_path=problem_path)
+        if op == self._op:
+            return replace(task, op=op, problem=self._op_source)
         check_name(name := str(op).strip())
         return replace(task, op=name)
 
@@ -146,7 +152,8 @@ def files_under(folder: Path) -> Iterator[Path]:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
     for parent, folders, names in os.walk(folder):
-        folders[:] = sorted((name for name in folders if not name.startswith((".", "__"))), key=natural)
+        ours = [name for name in folders if Path(parent, name, "job.json").exists()]
+        folders[:] = sorted((n for n in folders if not n.startswith((".", "__")) and n not in ours), key=natural)
         yield from (Path(parent, name) for name in sorted(names, key=natural) if not name.startswith("."))
 
 

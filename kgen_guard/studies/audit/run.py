@@ -47,7 +47,8 @@ def audit(
             store.add(row)
             finished(row)
 
-        _verify_all((task for task in tasks if not store.has(task.id, task.digest, retry)), site, record)
+        slowest_first = (task for slow in (True, False) for task in tasks if _is_slow(task) == slow)
+        _verify_all((task for task in slowest_first if not store.has(task.id, task.digest, retry)), site, record)
         summary = AuditSummary.model_validate({
             **_counts(store.read(task.id for task in tasks)),
             "folder": str(path),
@@ -59,6 +60,11 @@ def audit(
         if eval_results:
             _write_eval_results(folder, store.read(task.id for task in tasks))
     return summary
+
+
+def _is_slow(task: Task) -> bool:
+    """Autotuned products take ten times as long as the rest. Left to the end, one would keep the others waiting."""
+    return "autotune" in task.kernel and "tl.dot" in task.kernel
 
 
 def _verify_all(tasks: Iterable[Task], site: Site, record: Callable[[AuditRow], None]) -> None:
@@ -107,8 +113,8 @@ def _counts(rows: Iterable[AuditRow]) -> dict[str, object]:
         counts[f"loose_{'pass' if accepted else 'fail'}_strict_{report.verdict}"] += 1
         counts["accepted_failing_tolerance_free"] += accepted and any(found.tolerance_free for found in report.findings)
         for gate in {found.gate for found in report.findings}:
-            failing[gate] += 1
-            accepted_failing[gate] += accepted
+            failing[gate] = failing.get(gate, 0) + 1
+            accepted_failing[gate] = accepted_failing.get(gate, 0) + accepted
     return {**counts, "failing_by_gate": failing, "accepted_failing_by_gate": accepted_failing}
 
 
