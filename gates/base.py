@@ -61,3 +61,8 @@ def pattern_hint(lab: Lab, found: Finding) -> str | None:
     if probe.pattern == "shifted" and found.kind == "wrong_values" and lab.reduced_axes:
         return "It loses digits on input with a large mean, as E[x^2] - E[x]^2 does, or a maximum starts at 0."
     return _PATTERN_HINTS.get(probe.pattern)
+
+
+def assumes_contiguous(probe: Probe) -> str:
+    which = f"{probe.target} is" if probe.target else "its inputs are"
+    return f"It assumes that {which} contiguous: pass the strides, or call .contiguous()."

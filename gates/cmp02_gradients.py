@@ -7,21 +7,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kgen_guard.gates.base import Gate
+from kgen_guard.gates.base import Gate, assumes_contiguous
 from kgen_guard.judge.comparison import compare, pinpoint
 from kgen_guard.judge.evidence import ProbeFailed, Trial, finding
 from kgen_guard.judge.lab import Lab, values
+from kgen_guard.judge.screening import of_incident
 from kgen_guard.numerics.budget import THRESHOLD, Truth
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import Adjoint, Case, Op, Outputs, VoidProbe
-from kgen_guard.records import Finding, Probe
+from kgen_guard.records import UPSTREAM, Finding, Probe
 
 _STEP = 1e-5
 _FACTOR = -1024.0
 
 
 class Gradients(Gate):
-    """A candidate's own backward, against autograd through the float64 oracle. For an op that is itself a
+    """A candidate's own backward, against autograd through the float64 oracle: in each declared dtype, at
+    ragged sizes and with a transposed upstream gradient. For an op that is itself a
     backward: central differences of the float64 forward along a random direction in each input, and
     linearity in the upstream gradient. Skipped for a forward-only candidate.
     """
@@ -33,6 +35,16 @@ class Gradients(Gate):
     def probes(self, lab: Lab) -> Iterator[Probe]:
         yield lab.base
         yield lab.base.but(sizes=lab.op.ragged)
+        if lab.op.adjoint is None:
+            yield lab.base.but(layout="transposed", target=UPSTREAM)
+            yield from (lab.base.but(dtype=dtype) for dtype in lab.op.dtypes)
+
+    def hint(self, lab: Lab, found: Finding) -> str | None:
+        assert found.probe is not None
+        base_fails = any(other.probe == lab.base for other in lab.ledgers[self.id].findings)
+        if found.probe.target == UPSTREAM and not base_fails:
+            return assumes_contiguous(found.probe)
+        return None
 
     def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
         if lab.op.adjoint is None:
@@ -104,8 +116,8 @@ def _autograd(op: Op, upstream: Outputs, case: Case) -> Outputs:
 
 def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
     upstream: Outputs = {
-        name: _direction(y, probe, name).bfloat16().float() if y is not None and y.is_floating_point() else None
-        for name, y in values(lab.truths(probe)).items()
+        name: _direction(y.value, probe, name).to(y.dtype) if y is not None and y.dtype.is_floating_point else None
+        for name, y in lab.truths(probe).items()
     }
     case = lab.case(probe)
     differentiate = partial(_autograd, lab.op, upstream)
@@ -117,6 +129,9 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
     refs = observation.gradients
     if refs is None:
         raise VoidProbe("the candidate is forward-only")
+    for incident in observation.incidents:
+        found = of_incident(incident, probe)
+        return [found.model_copy(update={"message": f"in its backward, {found.message}"})]
     # A weight's gradient sums over the whole batch.
     length = max(lab.op.reduced_length(probe.sizes), math.isqrt(lab.op.work(probe.sizes)) * 4)
     tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
@@ -141,6 +156,7 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
         return []
     changes = {
         "kind": "wrong_gradient",
+        "probe": probe,
         "tolerance_free": False,
         "message": f"the gradient of {result.finding.message}",
     }

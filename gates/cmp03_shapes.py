@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kgen_guard.gates.base import Gate
+from kgen_guard.gates.base import Gate, assumes_contiguous
 from kgen_guard.judge import gpu_room
 from kgen_guard.judge.evidence import NotRun
 from kgen_guard.judge.fuzzing import LAYOUTS
@@ -69,8 +69,7 @@ class Shapes(Gate):
         if probe.layout == "misaligned":
             return "It assumes that its inputs are aligned to 16 bytes."
         if probe.layout != "contiguous":
-            which = f"{probe.target} is" if probe.target else "its inputs are"
-            return f"It assumes that {which} contiguous: pass the strides, or call .contiguous()."
+            return assumes_contiguous(probe)
         changed = [name for name, size in probe.sizes.items() if size != lab.base.sizes[name]]
         if found.kind == "compile_error" and (ones := [name for name in changed if probe.sizes[name] == 1]):
             return f"It fails when {' or '.join(ones)} is 1. Triton turns an integer argument of 1 into a constant."

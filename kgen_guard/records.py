@@ -12,7 +12,7 @@ DType = Literal["fp32", "fp16", "bf16"]
 Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "misaligned"]
 Pattern = Literal[
     "own", "signed", "positive", "negative", "shifted", "large", "huge", "small", "zero", "sparse",
-    "spiky", "masked", "offset", "cancelling", "constant", "surge", "tiny", "subnormal",
+    "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal",
 ]  # fmt: skip
 
 # What went wrong, in the order in which one would repair it: an earlier kind often causes later ones.
@@ -29,6 +29,9 @@ Kind = Literal[
 
 _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient", "nonlinear_gradient",
                                         "flushed_subnormal", "custom"})  # fmt: skip
+
+UPSTREAM = "upstream gradient"
+"""The target of a probe that varies what a candidate's own backward is given."""
 
 GATE_IDS = (
     "CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-02", "ORD-03",

@@ -12,7 +12,7 @@ from torch import Tensor
 from kgen_guard.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.judge.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Case, Op, Outputs, VoidProbe
-from kgen_guard.records import Kind, Probe
+from kgen_guard.records import UPSTREAM, Kind, Probe
 from kgen_guard.runner.protocol import Call, Failure, Incident, Load, Observation, TensorRef
 from kgen_guard.runner.session import Session, WorkerLost
 from kgen_guard.settings import Settings
@@ -126,7 +126,7 @@ class Subject:
         return Call(
             inputs=case.inputs,
             by_keyword=self._op.by_keyword(),
-            layouts={name: probe.layout for name in strided if probe.target in (None, name)},
+            layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
             init=case.init,
             init_seed=INIT_SEED,
             dtype=TORCH_DTYPES[probe.dtype],

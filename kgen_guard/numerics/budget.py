@@ -14,7 +14,7 @@ from kgen_guard.records import Pattern
 THRESHOLD = 10.0
 """An element fails when its error exceeds this many budgets."""
 
-_CONSTANT: frozenset[Pattern] = frozenset({"constant", "surge"})
+_CONSTANT: frozenset[Pattern] = frozenset({"constant", "surge", "swing"})
 _SATURATING: frozenset[Pattern] = frozenset({"zero", "large", "huge", "shifted", "offset", "cancelling"})
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.errors import UsageError
-from kgen_guard.records import DType, Pattern, Probe
+from kgen_guard.records import UPSTREAM, DType, Pattern, Probe
 from kgen_guard.text import one_line
 from kgen_guard.weights import Weight
 
@@ -184,7 +184,7 @@ class Op(ABC):
             raise UsageError(f"a probe for {self.name} needs a positive size for each of: {', '.join(self.axes)}")
         if probe.variant not in (None, *self.variants):
             raise UsageError(f"{self.name} has no variant '{one_line(probe.variant or '', 60)}'")
-        if probe.target not in (None, *self.operands()):
+        if probe.target not in (None, UPSTREAM, *self.operands()):
             raise UsageError(f"{self.name} has no floating input '{one_line(probe.target or '', 60)}'")
 
     def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:

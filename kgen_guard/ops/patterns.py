@@ -11,7 +11,9 @@ from torch import Tensor
 from kgen_guard.ops.base import TORCH_DTYPES
 from kgen_guard.records import Pattern, Probe
 
-FREE_ONLY: frozenset[Pattern] = frozenset({"huge", "masked", "cancelling", "constant", "surge", "tiny", "subnormal"})
+FREE_ONLY: frozenset[Pattern] = frozenset(
+    {"huge", "masked", "cancelling", "constant", "surge", "swing", "tiny", "subnormal"}
+)
 """Patterns that mean nothing for an input with a constrained domain."""
 
 
@@ -27,7 +29,7 @@ def pattern_of(probe: Probe, name: str) -> Pattern:
     """The pattern that the probe gives one input."""
     if probe.target in (None, name) or probe.pattern == "own":
         return probe.pattern
-    return "constant" if probe.pattern == "surge" else "signed"
+    return "constant" if probe.pattern in ("surge", "swing") else "signed"
 
 
 def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device: torch.device) -> Tensor:
@@ -76,6 +78,10 @@ def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device
         case "surge":
             x.fill_(16384.0).narrow(longest, 0, x.shape[longest] // 2).neg_()
             return x
+        case "swing":
+            # Every running sum fits fp16, but sums over spans of any length do not.
+            running = 45_000 * torch.sin(0.37 * torch.arange(x.shape[longest] + 1, device=device))
+            return x.movedim(longest, -1).add(running.diff()).movedim(-1, longest).contiguous()
         case "subnormal":
             return x.sign() * (0.3 + 0.6 * uniform()) * smallest_normal
         case "tiny":

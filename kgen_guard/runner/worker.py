@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kgen_guard.chips import CHIPS
 from kgen_guard.emulator.launch import Emulator
+from kgen_guard.records import UPSTREAM
 from kgen_guard.runner import host, outputs, resources
 from kgen_guard.runner.arena import Arena
 from kgen_guard.runner.background import Background
@@ -129,9 +131,7 @@ class Worker(host.Host):
         for name, count in self._extensions.launches().items():
             self._hooks.count(name, launches=count)
         incidents += self._seals.broken()
-        incidents += [*outputs.misplaced(results, self._device, tensors, self._earlier_outputs), *buffers.damage()]
-        for line, message in self._emulator.stray_accesses.items() if self._emulator else ():
-            incidents.append(Incident(kind="out_of_bounds", message=message, line=line))
+        incidents += [*outputs.misplaced(results, self._device, tensors, self._earlier_outputs), *self._strays(buffers)]
         self._earlier_outputs = [y for y in results if y is not None and y.numel() <= _KEPT_ELEMENTS]
         sizes = {y.numel() for y in results if y is not None}
         handed = [x for x in self._hooks.handed if x.numel() in sizes and bool(x.isfinite().all())]
@@ -145,10 +145,17 @@ class Worker(host.Host):
             tf32=self._hooks.tf32 or watch.tf32,
         )
 
+    def _strays(self, buffers: Buffers) -> list[Incident]:
+        emulated = self._emulator.stray_accesses.items() if self._emulator else ()
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            damage = [*buffers.damage()]
+        return damage + [Incident(kind="out_of_bounds", message=message, line=line) for line, message in emulated]
+
     def _differentiate(
         self, call: Call, invoke: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]
     ) -> Observation:
-        upstream = [None if dy is None else dy.to(self._device, copy=True) for dy in call.upstream or ()]
+        layout = call.layouts.get(UPSTREAM, "contiguous")
+        upstream = [None if dy is None else buffers.place(f"the {UPSTREAM}", dy, layout) for dy in call.upstream or ()]
         leaves = {name: x.requires_grad_() for name, x in tensors.items() if x.is_floating_point()}
         leaves |= {name: x for name, x in self._candidate.weights().items() if x.requires_grad}
         with self._watch(call, buffers) as watch, torch.enable_grad():
@@ -158,8 +165,10 @@ class Worker(host.Host):
                 # Code that is only meant for inference may do what autograd forbids, such as pass `out=`.
                 return Observation()
             launched = bool(self._hooks.launches or self._extensions.launches())
+            forward = self._strays(buffers)
             gradients = outputs.own_gradients(results, upstream, leaves, launched)
         return Observation(
+            incidents=[incident for incident in self._strays(buffers) if incident not in forward],
             gradients=None if gradients is None else {name: self._export(dx, call) for name, dx in gradients.items()},
             tf32=self._hooks.tf32 or watch.tf32,
         )
