@@ -105,7 +105,7 @@ class Background:
         if self._streams.left_unfinished():
             message = "it returns while its work is still queued on a stream that the caller's does not wait for"
             yield Incident(kind="background_work", message=message)
-        ours = (COMPILER_THREADS, threading.main_thread().name)
+        ours = (COMPILER_THREADS, threading.main_thread().name, "Dummy-")  # The last are autograd's.
         threads = {thread for thread in threading.enumerate() if not thread.name.startswith(ours)}
         awaited = threads if patient or self._was_ever_late else threads - self._before
         deadline = time.monotonic() + _GRACE_SECONDS
