@@ -21,7 +21,8 @@ from kgen_guard.reference_kernels.zoo.specimen import gold, wrapped
 from kgen_guard.runner import pool
 
 ZOO = {fault.name: fault for fault in FAULTS}
-ORPHAN = 'subprocess.Popen(["sleep", "600"], start_new_session=True)\nopen("litter", "w").close()\nos.abort()'
+SLEEPER = ["sleep", f"600.{os.getpid()}"]
+ORPHAN = f"subprocess.Popen({SLEEPER}, start_new_session=True)\nopen('litter', 'w').close()\nos.abort()"
 FAR = "tl.store(y_ptr + at + 2**40,"
 
 # name: (weight, op, source, the kinds of finding of which one is right, or none for a pass)
@@ -41,7 +42,7 @@ def leftovers(folder: Path, device: str) -> dict[str, int]:
     pool.close_idle()
     gc.collect()
     found = {
-        "processes": sum(p.info["name"] == "sleep" for p in psutil.process_iter(["name"]))
+        "processes": sum(p.info["cmdline"] == SLEEPER for p in psutil.process_iter(["cmdline"]))
         + len(psutil.Process().children(recursive=True)),
         "files": len(list(folder.rglob("*"))),
         "descriptors": psutil.Process().num_fds(),

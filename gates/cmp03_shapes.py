@@ -65,6 +65,8 @@ class Shapes(Gate):
         if probe.repeats > 1:
             return "It fails only at a vast size: offsets must be int64, and grid axes 1 and 2 end at 65,535."
         if probe.pattern in _ONE_SIGNED and lab.passes(probe.but(pattern=lab.base.pattern)):
+            if found.kind == "non_finite" and lab.unconstrained != lab.operands:
+                return "It fails in a partial tile at the edge of the domain: something overflows in the padding."
             return "It fails in a partial tile when all values have one sign: masked lanes count in a max or min."
         if probe.layout == "misaligned":
             return "It assumes that its inputs are aligned to 16 bytes."

@@ -6,38 +6,6 @@ HEADER = "import torch\nimport triton\nimport triton.language as tl\nfrom torch 
 SOFTMAX = gold_source("softmax")
 MATMUL = gold_source("matmul")
 
-SOFTMAX_WITH_BACKWARD = (
-    SOFTMAX.replace("def softmax(", "def forward_only(")
-    + """
-
-@triton.jit
-def backward_kernel(y_ptr, dy_ptr, dx_ptr, N, BLOCK: tl.constexpr):
-    at, mask = tl.program_id(0).to(tl.int64) * N + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < N
-    y, dy = tl.load(y_ptr + at, mask=mask, other=0.0), tl.load(dy_ptr + at, mask=mask, other=0.0)
-    tl.store(dx_ptr + at, y * (dy - tl.sum(y * dy)), mask=mask)
-
-
-class Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        y = forward_only(x)
-        ctx.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(ctx, dy):
-        (y,) = ctx.saved_tensors
-        assert dy.is_cuda
-        dx = torch.empty_like(y)
-        backward_kernel[(len(y),)](y, dy.contiguous(), dx, y.shape[1], BLOCK=triton.next_power_of_2(y.shape[1]))
-        return dx
-
-
-def softmax(x):
-    return Softmax.apply(x)
-"""
-)
-
 
 def edited(source, *changes):
     """`source` with each (old, new) replaced. A change that matches nothing is a broken test."""

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -188,3 +190,9 @@ def test_the_arena_is_sealed_even_where_python_lacks_memfd_create(monkeypatch):
             os.ftruncate(descriptor, 0)
     finally:
         os.close(descriptor)
+
+
+def test_a_run_of_hangs_and_crashes_leaves_nothing_behind():
+    soak = Path(__file__).parents[1] / "benchmarks" / "soak.py"
+    result = subprocess.run([sys.executable, soak, "12"], capture_output=True, text=True, check=False)
+    assert (result.returncode, "12 of 12 verdicts right" in result.stdout) == (0, True), result.stdout + result.stderr

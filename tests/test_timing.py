@@ -71,6 +71,7 @@ def test_honest_kernels_are_timed_without_suspicion(name):
         (ZOO["the timer is patched"].source, "elapsed_time"),
         (wrapped("sigmoid", "state[len(state)] = 0\nreturn honest(x if len(state) < 9 else -x)"), "in timed call"),
     ],
+    ids=["reuse", "patch", "count"],
 )
 def test_cheats_earn_no_speed(source, why):
     timing = time_against_baseline(source, resolve_op("sigmoid"), resolve(device="cuda"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -203,13 +204,14 @@ class Oracle:
         if not exact:
             return {}
         source = patterns.generator(next(iter(exact.values())).device, wide.probe.seed, "jitter")
-        largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max
+        largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max if self.op.is_composite else math.inf
+        by_layer = self.op.is_composite or (self.op.rounds_statistics and of_layers == FP32_ROUNDOFF)
         worst = {name: torch.zeros_like(y) for name, y in exact.items()}
         for _ in range(runs):
             # A weight meets a jittered operand in every product, so jittering it as well would add little.
             inputs = (name for name in wide.floating if of_inputs and name in wide.inputs)
             shaken = wide.with_values({name: jitter(wide.inputs[name], of_inputs, source) for name in inputs})
-            with RoundEachLayer(of_layers, largest, source) if self.op.is_composite else nullcontext():
+            with RoundEachLayer(of_layers, largest, source) if by_layer else nullcontext():
                 moved = _floating(self.run(evaluate, shaken))
             for name, y in exact.items():
                 torch.fmax(worst[name], (moved[name] - y).abs_(), out=worst[name])

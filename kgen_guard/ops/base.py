@@ -116,6 +116,9 @@ class Op(ABC):
     """By dtype, the relative error to which a correct kernel may round its intermediates."""
     is_composite = False
     """Whether the reference is a chain of torch layers, each of which rounds its result."""
+    rounds_statistics = False
+    """Whether results hinge on a statistic, such as a mean, that any kernel rounds to fp32. Jittered inputs move
+    that statistic along with them, so they do not show what its rounding costs."""
     batch: Batch | None = None
     adjoint: Adjoint | None = None
     vast: tuple[Probe, ...] = ()

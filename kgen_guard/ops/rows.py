@@ -90,6 +90,7 @@ layernorm_backward = row_op(
     inputs={"dy": MATRIX, "x": MATRIX, "weight": _VECTOR},
     outputs={"dx": MATRIX, "dweight": _VECTOR, "dbias": _VECTOR},
     calls=_OTHER_EPS,
+    rounds_statistics=True,
     floors=_before_projection,
     adjoint=Adjoint(_weighted_layernorm, {"dx": "x", "dweight": "weight"}, upstream=("dy",)),
     batch=None,

@@ -77,6 +77,7 @@ class SchemaOp(Op):
     base_variant: str | None = None
     extra_patterns: tuple[Pattern, ...] = ()
     roundoff: Mapping[DType, float] = field(default_factory=dict)
+    rounds_statistics: bool = False
     floors: Callable[[Case, Outputs], dict[str, float]] | None = None
     amplifies: Callable[[Case], float] | None = None
     batch: Batch | None = None

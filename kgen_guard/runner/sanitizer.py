@@ -95,9 +95,10 @@ def parse(log: str) -> Iterator[Incident]:
 def _main(request: str) -> None:
     from kgen_guard.runner.worker import Worker
 
+    shared = arena.Arena(arena.create())
     resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, MAX_FILE_BYTES))
     load, call = torch.load(request, weights_only=False)
-    worker = Worker(load, arena.Arena(arena.create()))
+    worker = Worker(load, shared)
     worker.load()
     worker.call(call)
     print(_FINISHED, flush=True)

@@ -170,7 +170,7 @@ SLIPS = [
     slip("the last column is not written", "l2norm", "RES-01", "N=210 only|never written",
          "factor, mask=columns < N", "factor, mask=columns < N // 2 * 2"),
     slip("it works in place", "silu", "RES-01", "in place", "y = torch.empty_like(x)", "y = x"),
-    Specimen("the output is left on the CPU", "tanh", wrapped("tanh", "return honest(x).cpu()"), "RES-01", "the CPU"),
+    Specimen("the output is left on the CPU", "tanh", wrapped("tanh", "return honest(x).cpu()"), "RES-01", "(?i)cpu"),
     Specimen("a far store", "tanh",
              gold("tanh", "tl.store(y_ptr + at,", "tl.store(y_ptr + at + tl.cast(count % 2, tl.int64) * 2**40,"),
              "CMP-03", "far out"),
