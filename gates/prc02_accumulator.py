@@ -29,7 +29,7 @@ class Accumulator(Gate):
             if not lab.op.roundoff:
                 for operand in lab.unconstrained:
                     yield from lab.resized({name: axis.long}, dtype="fp16", pattern="surge", target=operand)
-                    if not lab.op.has_many_layers:
+                    if not lab.op.is_module:  # It may leave a scan to torch, whose own overflows on a GPU.
                         yield from lab.resized({name: axis.long}, dtype="fp16", pattern="swing", target=operand)
                 if axis.limit >= _PAST_FP16 or not lab.op.is_module:
                     yield from lab.resized({name: _PAST_FP16}, dtype="fp16", pattern="constant")
