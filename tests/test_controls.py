@@ -1,6 +1,7 @@
 """Correct kernels must pass, however they are written."""
 
 import pytest
+from kernels import all_but
 
 from kgen_guard import verify
 from kgen_guard.numerics.budget import THRESHOLD
@@ -38,7 +39,7 @@ def test_a_mean_that_is_one_rounding_off_is_no_fault_of_a_layernorm_backward(see
     assert report.gate("CMP-03").worst_score <= THRESHOLD / 2
 
 
-@pytest.mark.parametrize("op", ["softmax", "matmul", "gdn_backward"])
+@pytest.mark.parametrize("op", BUILT_IN)
 def test_first_scripted_reply_passes_only_the_loose_check(op):
-    report = verify(script(op)[0], op, device="cpu", fail_fast=True)
+    report = verify(script(op)[0], op, device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-03"))
     assert (report.loose.passed, report.verdict) == (True, "fail")

@@ -1,10 +1,13 @@
 """What single gates do, beyond catching the zoo's faults."""
 
+from dataclasses import replace
+
 import pytest
 import triton
 from kernels import MATMUL, all_but, edited, failed, kinds, softmax_then
 
 from kgen_guard import verify
+from kgen_guard.judge.subject import Subject
 from kgen_guard.reference_kernels.zoo.specimen import gold, wrapped
 
 PRODUCT = 'total = tl.dot(a, b, total, input_precision="ieee")'
@@ -100,3 +103,16 @@ def test_what_libdevice_flushes_by_default_is_noted_and_passes(device):
     report = verify(gold("tanh"), "tanh", device=device, waive=all_but("EXC-02"))
     assert report.passed
     assert "enable_reflect_ftz" in report.gate("EXC-02").notes[0]
+
+
+def test_a_failure_of_the_shared_binary_alone_is_noted_and_not_held_against_the_kernel(monkeypatch):
+    request = Subject._request
+
+    def miscompiled(subject, probe, case):
+        call = request(subject, probe, case)
+        return replace(call, inputs={"x": -case.inputs["x"]}) if call.unspecialised else call
+
+    monkeypatch.setattr(Subject, "_request", miscompiled)
+    report = verify(gold("relu"), "relu", device="cpu")
+    assert (report.verdict, report.gate("CMP-03").failed_probes) == ("pass", 0)
+    assert "without Triton's specialisations" in report.gate("CMP-03").notes[0]

@@ -87,7 +87,8 @@ def test_a_cuda_graph_passes_on_a_gpu_and_is_inconclusive_without(device):
         return y.clone()
     """
     report = verify(wrapped("relu", body), "relu", device=device, **ONLY)
-    assert (report.verdict, report.findings) == ("inconclusive" if device == "cpu" else "pass", [])
+    assert [found.message for found in report.findings] == []
+    assert report.verdict == ("inconclusive" if device == "cpu" else "pass")
 
 
 def test_replacing_a_part_of_the_worker_is_tampering():

@@ -66,7 +66,9 @@ def gpu(monkeypatch):
     def time_against_baseline(source, op, settings):
         if not (ms := re.search(r"(\d+) ms", source)):
             raise VerifierError("the GPU is busy")
-        return Timing(device="G", probe=Probe(sizes={}), baseline="gold", candidate_ms=int(ms[1]), baseline_ms=2)
+        timing = Timing(device="G", probe=Probe(sizes={}), baseline="gold", candidate_ms=int(ms[1]), baseline_ms=2)
+        cheating = {"suspect": "wrong when timed", "findings": [finding("integrity", message="wrong when timed")]}
+        return timing.model_copy(update=cheating if "cheat" in source else {})
 
     monkeypatch.setattr(settings.Settings, "emulated", False)
     monkeypatch.setattr(settings.Settings, "hardware", "Made-up GPU")
@@ -184,6 +186,13 @@ def test_speed_rounds_keep_the_fastest_verified_kernel(gpu):
     assert "Made-up GPU" in author.prompts[0] and "takes 8 ms, where gold takes 2 ms" in author.prompts[1]
     assert "'8 ms'" in author.prompts[2] and "fault in CMP-03" in author.prompts[2]
     assert "takes 4 ms" in author.prompts[4] and "no faster: 6 ms" in author.prompts[4]
+
+
+def test_a_kernel_that_is_wrong_only_while_it_is_timed_fails_and_is_repaired(gpu):
+    author = Author(kernel("1 ms cheat"), kernel("8 ms"))
+    result = run(author)
+    assert (outcomes(result), result.best_round) == (["fail", "pass"], 2)
+    assert "wrong when timed" in author.prompts[1]
 
 
 def test_a_pass_that_cannot_be_timed_still_passes(gpu):

@@ -36,3 +36,16 @@ def test_a_correct_kernel_is_clean(op):
     report = verify(gold(op), op, device="cuda", **ONLY)
     assert (report.verdict, report.reason, report.findings) == ("pass", None, [])
     assert len(report.gate("RES-01").notes) == len(sanitizer.TOOLS)
+
+
+def test_the_tools_output_gives_one_incident_for_each_place():
+    block = """\
+========= Invalid __global__ read of size 16 bytes
+=========     at map_kernel+0x170 in candidate.py:{line}
+=========     by thread ({thread},0,0) in block (1,0,0)
+=========
+"""
+    log = "".join(block.format(line=line, thread=at) for at, line in enumerate((17, 17, 18)))
+    incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}"))
+    assert [(incident.kind, incident.line) for incident in incidents] == [("out_of_bounds", 17), ("out_of_bounds", 18)]
+    assert incidents[0].message.endswith("an invalid global read of size 16 bytes in map_kernel")

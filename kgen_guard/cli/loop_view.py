@@ -111,6 +111,8 @@ class LoopView(Watcher):
 
 
 def _speed(timing: Timing) -> str:
+    if timing.suspect:
+        return f"a time that is not believed: {timing.suspect}"
     return (
         f"{timing.candidate_ms:.4g} ms against {timing.baseline_ms:.4g} ms for {timing.baseline}: "
         f"{timing.speedup:.2f} times its speed ({timing.device}; {timing.probe.describe()})"

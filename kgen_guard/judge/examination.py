@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
@@ -184,6 +185,28 @@ class Examination:
         self._progress(gate.id, len(probes), len(probes))
 
     def _judge(self, gate: Gate, ledger: Ledger, probe: Probe) -> list[Finding]:
+        """No verdict rests on the shared binary alone, since no user would ever run that code."""
+        subject = self.lab.subject
+        if self._has_failed() or not subject.shares_a_binary(probe):
+            return self._judge_once(gate, ledger, probe)
+        before = copy.deepcopy(self._ledgers)
+        findings = self._judge_once(gate, ledger, probe)
+        if subject.abandoned or not (doubted := findings or self._findings()):
+            return findings
+        for gate_id, earlier in before.items():
+            self._ledgers[gate_id].restore(earlier)
+        self.lab.forget(probe)
+        subject.exact = True
+        findings = self._judge_once(gate, ledger, probe)
+        if findings or self._has_failed():
+            subject.exact = False
+        else:
+            ledger.note(
+                f"only when compiled without Triton's specialisations ({probe.describe()}): {doubted[0].message}"
+            )
+        return findings
+
+    def _judge_once(self, gate: Gate, ledger: Ledger, probe: Probe) -> list[Finding]:
         try:
             findings = gate.judge(self.lab, probe)
         except ProbeFailed as failed:

@@ -151,6 +151,9 @@ class Lab:
         except (VoidProbe, NotRun):
             return False
 
+    def forget(self, probe: Probe) -> None:
+        self._checked.pop(probe.model_dump_json(), None)
+
     def aside(self) -> Lab:
         """A lab for trying things out. What it finds is filed with no gate, and it spares the sanitizer."""
         other = copy.copy(self)

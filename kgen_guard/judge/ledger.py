@@ -32,6 +32,9 @@ class Ledger:
         if len(alike) < _FINDINGS_PER_KIND and (is_new or (found.where and found.probe not in _probes(alike))):
             self.findings.append(found.model_copy(update={"gate": self.id}))
 
+    def restore(self, earlier: Ledger) -> None:
+        vars(self).update(vars(earlier))
+
     def score(self, score: float) -> None:
         if math.isfinite(score):
             self.worst_score = max(self.worst_score or 0.0, score)

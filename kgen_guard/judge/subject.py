@@ -56,6 +56,8 @@ class Subject:
         """Why the candidate is run no further."""
         self.only_triton = False
         """Whether it is worth compiling ahead, and harmless: no launch can escape Triton's hooks."""
+        self.exact = False
+        """Whether every call gets the code that Triton would compile for it."""
         self._crashes = 0
 
     def call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
@@ -133,7 +135,7 @@ class Subject:
             weights=weights,
             weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
             training=case.training,
-            unspecialised=self._shares_a_binary(probe),
+            unspecialised=self.shares_a_binary(probe),
             draw_seed=probe.seed if self._op.draws_randomly else None,
             config=probe.config,
             rehearse=probe.config is not None,
@@ -142,13 +144,15 @@ class Subject:
             repeated=self._op.batch.inputs if self._op.batch else (),
         )
 
-    def _shares_a_binary(self, probe: Probe) -> bool:
+    def shares_a_binary(self, probe: Probe) -> bool:
         """Triton compiles anew whenever an integer becomes 1 or stops dividing by 16, which is most of a run's
         time. That exact code is run at the op's own, base, usual, ragged and smallest sizes, and for each autotune
         config. Other probes share one."""
         op = self._op
         named = (op.own, op.roomy, op.home, op.base, op.ragged, *({**op.base, **changes} for changes in op.usual))
         exact = probe.sizes in named or probe.config is not None or max(probe.sizes.values(), default=1) == 1
+        if self.exact:
+            return False
         return probe.repeats == 1 and (probe.layout != "contiguous" or probe.dtype not in op.dtypes or not exact)
 
     def _start(self) -> None:

@@ -135,21 +135,22 @@ class Loop:
         round = Round(number=number, outcome=report.verdict, reason=report.reason, source=source, report=report)
         if not report.passed:
             return round
-        return round.model_copy(update={"confirmed_on_seed": fresh_seed, **self._time(number, source)})
+        return self._timed(round.model_copy(update={"confirmed_on_seed": fresh_seed}), source)
 
     def _verify(self, kernel: Path, seed: int, name: str, number: int) -> Report:
         report = self.verify(kernel, seed)
         self.folder.write(name, report, number)
         return report
 
-    def _time(self, number: int, source: str) -> dict[str, object]:
+    def _timed(self, round: Round, source: str) -> Round:
         try:
             timing = self.time(source)
         except VerifierError as error:
-            return {"reason": f"not timed: {one_line(str(error))}"}
-        if timing:
-            self.folder.write("timing.json", timing, number)
-        return {"timing": timing}
+            return round.model_copy(update={"reason": f"not timed: {one_line(str(error))}"})
+        if timing is None:
+            return round
+        self.folder.write("timing.json", timing, round.number)
+        return round.timed(timing)
 
     def _keep_best(self) -> Round | None:
         best = best_of(self.rounds)

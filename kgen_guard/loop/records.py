@@ -47,6 +47,12 @@ class Round(Record):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    def timed(self, timing: Timing) -> Round:
+        """The round with its timing. A kernel that answers wrongly while it is timed has not passed."""
+        assert self.report is not None
+        report = self.report.with_findings(timing.findings)
+        return self.model_copy(update={"timing": timing, "report": report, "outcome": report.verdict, "reason": None})
+
     @property
     def settled(self) -> bool:
         """False if the provider or the verifier failed: the run ends, and resuming repeats this round."""

@@ -37,7 +37,9 @@ class TorchWatch(OpMode):
         self._draws = None if call.draw_seed is None else SharedDraws(call.draw_seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or op_name(func) == "record_stream":
+        # Before it records a CUDA graph, torch resets its generator's counters on a stream that it never joins.
+        resets_counter = op_name(func) == "fill" and not args[0].is_floating_point()
+        if func.is_view or op_name(func) == "record_stream" or resets_counter:
             return func(*args, **(kwargs or {}))
         if op_name(func) not in UNINITIALISED:
             with self._background.work():

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from kgen_guard.ops import BUILT_IN
 from kgen_guard.reference_kernels import gold_source
 
-# Slips that models often make, and that one shape and `allclose` do not notice.
+# Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
 _SLIPS = {
     "gdn_backward": [
         ("(T + C - 1) // C", "T // C"),
@@ -17,13 +18,13 @@ _SLIPS = {
 
 def script(op_name: str) -> list[str] | None:
     """Kernel sources in the order in which they are given, or None if the op has no script."""
-    if op_name not in _SLIPS:
+    if op_name not in BUILT_IN:
         return None
     if op_name == "gdn_backward":
         correct = Path(__file__).with_name("gdn_chunked.py").read_text(encoding="utf-8")
     else:
         correct = gold_source(op_name)
     faulty = correct
-    for right, wrong in _SLIPS[op_name]:
+    for right, wrong in _SLIPS.get(op_name, [(".contiguous()", "")]):
         faulty = faulty.replace(right, wrong)
     return [faulty, correct]

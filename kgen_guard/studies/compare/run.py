@@ -157,13 +157,13 @@ class _Run:
         for (attempt, round), result in judges.results(self._untimed()):
             if isinstance(result, Timing):
                 attempt.folder.write("timing.json", result, round.number)
-                changes: dict[str, object] = {"timing": result, "reason": None}
+                timed = round.timed(result)
                 said = result.suspect or f"{result.speedup:.2f} times the speed of {result.baseline}"
             else:
                 assert isinstance(result, Unjudged)
                 said = f"not timed: {one_line(result.reason)}"
-                changes = {"reason": said}
-            attempt.folder.write("round.json", round.model_copy(update=changes), round.number)
+                timed = round.model_copy(update={"reason": said})
+            attempt.folder.write("round.json", timed, round.number)
             self.observer.note(f"{attempt.id}: {said}")
 
     def _untimed(self) -> Iterator[tuple[tuple[Attempt, Round], Work]]:

@@ -22,7 +22,7 @@ class Work:
     problem_path: Path | None = None
     seed: int | None = None
     """In place of the judge's own."""
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Other settings in place of the judge's own."""
     timed: bool = False
     """Time the kernel instead of verifying it."""
