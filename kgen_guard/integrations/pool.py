@@ -10,7 +10,6 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import cycle, islice
 from typing import Any, TypeVar
 
 from kgen_guard import sources
@@ -21,11 +20,10 @@ from kgen_guard.integrations.judge import Progress
 from kgen_guard.integrations.tasks import Judged, OpRef, Task
 from kgen_guard.records import Report
 from kgen_guard.settings import Settings, resolve
-from kgen_guard.studies.judges.site import JOBS_PER_GPU, MAX_JOBS
+from kgen_guard.studies.judges.site import MAX_JOBS, deal
 
 T = TypeVar("T")
 Named = str | os.PathLike[str]
-_JOBS_EMULATED = 16
 _lock, _sharing = threading.RLock(), threading.RLock()
 for _held in (_lock, _sharing):
     os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
@@ -43,7 +41,7 @@ class Pool:
             raise UsageError(f"the number of jobs must lie between 1 and {MAX_JOBS}, not {jobs}")
         self._settings = _sendable(resolve(**options))
         self._device = str(options.get("device", "auto"))
-        self._devices = _deal(self._settings, ":" not in self._device, jobs)
+        self._devices = deal(self._settings, ":" not in self._device, jobs)
         self._hardware = self._settings.hardware
         self._identity = uuid.uuid4().hex
         self._crew: Crew | None = None
@@ -133,18 +131,6 @@ def wait_for(future: Future[T]) -> T:
 def _copy(identity: str, jobs: int | None, options: tuple[tuple[str, Any], ...]) -> Pool:
     """One for each process, however often the original is sent there."""
     return Pool(jobs, **dict(options))
-
-
-def _deal(settings: Settings, every_gpu: bool, jobs: int | None) -> list[str]:
-    """The device of each worker."""
-    devices = [settings.device]
-    if every_gpu and not settings.emulated:
-        import torch
-
-        gpus = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
-        devices = [gpu for gpu in gpus if torch.cuda.get_device_name(gpu) == settings.hardware]
-    most = _JOBS_EMULATED if settings.emulated else JOBS_PER_GPU * len(devices)
-    return list(islice(cycle(devices), jobs or min(len(os.sched_getaffinity(0)), most)))
 
 
 def _sendable(settings: Settings) -> Settings:

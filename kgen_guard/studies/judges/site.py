@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from kgen_guard.errors import UsageError
@@ -14,7 +15,7 @@ from kgen_guard.settings import Settings, resolve
 from kgen_guard.studies.judges.process import JudgeProcess
 from kgen_guard.studies.judges.work import Judge
 
-JOBS_PER_GPU = 8
+JOBS_PER_GPU, _JOBS_EMULATED = 8, 16
 MAX_JOBS = 256
 Seat = Callable[[], Judge]
 """Makes a judge, and another whenever one is lost."""
@@ -47,17 +48,23 @@ def open_site(options: Mapping[str, Any], jobs: int | None = None, ray: str | No
         yield cluster(options, jobs)
 
 
-def _this_machine(settings: Settings, every_gpu: bool, jobs: int | None) -> Site:
+def deal(settings: Settings, every_gpu: bool, jobs: int | None) -> list[str]:
+    """The device of each job on this machine."""
     devices = [settings.device]
     if every_gpu and not settings.emulated:
         import torch
 
-        names = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
-        devices = [device for device, name in names.items() if name == settings.hardware]
-    jobs = jobs or min(len(os.sched_getaffinity(0)), 16 if settings.emulated else JOBS_PER_GPU * len(devices))
-    each = [settings.model_copy(update={"device": device}) for device in devices[:jobs]]
+        gpus = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+        devices = [gpu for gpu in gpus if torch.cuda.get_device_name(gpu) == settings.hardware]
+    most = _JOBS_EMULATED if settings.emulated else JOBS_PER_GPU * len(devices)
+    return list(islice(cycle(devices), jobs or min(len(os.sched_getaffinity(0)), most)))
+
+
+def _this_machine(settings: Settings, every_gpu: bool, jobs: int | None) -> Site:
+    devices = deal(settings, every_gpu, jobs)
+    on = {device: settings.model_copy(update={"device": device}) for device in devices}
     return Site(
         settings,
-        shared=[partial(JudgeProcess, each[at % len(each)]) for at in range(jobs)],
-        alone=[partial(JudgeProcess, one, alone=True) for one in each],
+        shared=[partial(JudgeProcess, on[device]) for device in devices],
+        alone=[partial(JudgeProcess, one, alone=True) for one in on.values()],
     )
