@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The environment is installed without bytecode. If none could be kept, every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint
 
 # A new folder each time, so that the kernels are verified live and not read from a stored run.

@@ -1,5 +1,6 @@
 """Seeded fuzz finds what fixed probes miss. A failure shrinks, replays, and becomes a test."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -72,8 +73,8 @@ def test_a_stored_report_becomes_a_test_that_fails_until_the_kernel_is_repaired(
 
     def outcome():
         which = "test_under_its_gate" if device == "cpu" else "test_values_with_torch_alone"
-        run = subprocess.run([sys.executable, "-m", "pytest", "-q", f"{test}::{which}"], capture_output=True, text=True)
-        return run.stdout.splitlines()[-1].partition(" in ")[0]
+        run = subprocess.run([sys.executable, "-m", "pytest", f"{test}::{which}"], capture_output=True, text=True)
+        return re.findall(r"(\d+ \w+) in [\d.]+s", run.stdout)[-1]
 
     kernel.unlink()
     assert outcome() == "1 failed"

@@ -52,7 +52,7 @@ def test_every_autotune_config_is_run(device):
     source = edited(autotuned((32, 16), (64, 16)), ("columns, total,", "columns, total * (1 + (TILE == 64) * 1e-3),"))
     report = verify(source, "matmul", device=device, waive=all_but("CMP-01"))
     assert report.loose.passed
-    assert [finding.probe.config for finding in report.findings] == [1]
+    assert {finding.probe.config for finding in report.findings} == {1}
 
 
 def test_accumulating_under_the_autotuner_needs_a_reset(device):

@@ -21,13 +21,14 @@ from kgen_guard.text import one_line
 _REPORT = "A stored report. Its first fault is replayed, with its seed, target and allowances."
 
 
-@options.verifying(without=("checks", "waive", "fail_fast", "tolerance", "fuzz"))
+@options.verifying(without=("checks", "waive", "fail_fast", "tolerance", "fuzz", "explain"))
 def replay(
     candidate: Candidate,
     gate: Annotated[str | None, typer.Option(metavar="ID", help="The gate that made the finding.")] = None,
     probe: Annotated[str | None, typer.Option(metavar="JSON", help="The finding's probe.")] = None,
     report: Annotated[Path | None, typer.Option(metavar="FILE.json", help=_REPORT, readable=False)] = None,
     pytest: Annotated[Path | None, typer.Option(metavar="FILE.py", help="Write the probe out as a test.")] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Also shrink the probe, and seek the cause.")] = False,
     op: options.OpName = None,
     problem: options.Problem = None,
     as_json: options.Json = False,
@@ -47,7 +48,7 @@ def replay(
         chosen = _parse(probe) if probe is not None and report is None else None
     if gate is None or chosen is None:
         raise UsageError("give either --gate and --probe, or --report")
-    resolved, how = resolve_op(options.choose_op(op, problem)), resolve(**settings)
+    resolved, how = resolve_op(options.choose_op(op, problem)), resolve(**settings, explain=explain)
     result = verifier.examine(text, resolved, how, label=str(candidate), only=(gate, chosen))
     if pytest is not None:
         from kgen_guard.regression import write_test
