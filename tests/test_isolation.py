@@ -194,5 +194,5 @@ def test_the_arena_is_sealed_even_where_python_lacks_memfd_create(monkeypatch):
 
 def test_a_run_of_hangs_and_crashes_leaves_nothing_behind():
     soak = Path(__file__).parents[1] / "benchmarks" / "soak.py"
-    result = subprocess.run([sys.executable, soak, "8"], capture_output=True, text=True, check=False)
-    assert (result.returncode, "8 of 8 verdicts right" in result.stdout) == (0, True), result.stdout + result.stderr
+    result = subprocess.run([sys.executable, soak, "12"], capture_output=True, text=True, check=False)
+    assert (result.returncode, "12 of 12 verdicts right" in result.stdout) == (0, True), result.stdout + result.stderr

@@ -313,3 +313,17 @@ def test_the_own_size_is_checked_in_slices_on_a_gpu(tmp_path):
     report = verify(source, saved(tmp_path, reference), device="cuda", waive=all_but("CMP-01"))
     assert report.loose.passed
     assert [found.index[0] for found in report.findings] == [39999]
+
+
+def test_torchs_own_backward_of_a_norm_is_not_blamed_for_a_transposed_gradient(tmp_path):
+    source = problem("return nn.functional.instance_norm(x.unsqueeze(1).unsqueeze(1)).squeeze(1).squeeze(1)")
+    report = verify(source, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
+    assert (report.findings, report.gate("CMP-02").probes) == ([], 3)
+
+
+def test_a_gradient_may_flip_where_a_relus_input_is_a_few_roundings_from_zero(tmp_path):
+    inputs = "torch.where(torch.arange(columns) == 0, 1 + 2**-22, torch.rand(rows, columns))"
+    source = problem("return (x - 1).relu()", inputs)
+    candidate = edited(source, ("(x - 1)", "(x * (1 - 2**-21) - 1)"))
+    report = verify(candidate, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
+    assert (report.findings, report.gate("CMP-02").status) == ([], "pass")

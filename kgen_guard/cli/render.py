@@ -71,7 +71,7 @@ def print_report(console: Console, report: Report, brief: bool = False) -> None:
 
 def _gate_table(report: Report, checks: list[GateResult]) -> Table:
     table = Table.grid(padding=(0, 2))
-    loose = "pass" if report.loose.passed else "fail"
+    loose = "pass" if report.loose.passed else "fail" if report.loose.trials else "skipped"
     detail = report.loose.message or f"{report.loose.trials} seeds at tolerance {report.loose.tolerance:g}"
     table.add_row("loose", "allclose", Text(loose, STYLES[loose]), Text(one_line(detail, 200), "dim"))
     for check in checks:

@@ -29,6 +29,9 @@ LARGE = 2**20
 _SLICE = 2**25
 _CACHE_ELEMENTS = 2**25
 _THOROUGH_RUNS = 12
+_KINK_REACH = 8
+"""A gradient jumps where a relu's input changes sign, and a kernel's forward error may be several roundings. So
+gradients are jittered this much harder, and the movement is divided by as much. Smooth ones get the same budget."""
 _ORDINARY = ("own", "signed")
 
 
@@ -137,7 +140,7 @@ class Oracle:
         """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs.
 
         One run under injected rounding can miss an element that is ill-conditioned all on its own, such as
-        the only one near a threshold. `thorough` makes many.
+        the only one near a threshold. `thorough` makes many. `length`, the longest sum, is given for gradients.
         """
         probe, wide = case.probe, case.mapped(Tensor.double)
         exact = self.run(evaluate, wide)
@@ -150,7 +153,9 @@ class Oracle:
         inner = max(self.op.roundoff.get(probe.dtype, 0.0), tf32_roundoff)
         storage = max(inner, roundoff_of(TORCH_DTYPES[probe.dtype]))
         runs = _THOROUGH_RUNS if thorough else 1
-        fp32_deviation = self._deviations(evaluate, wide, floats, FP32_ROUNDOFF, FP32_ROUNDOFF, runs)
+        reach = 1 if length is None else _KINK_REACH
+        shaken = self._deviations(evaluate, wide, floats, reach * FP32_ROUNDOFF, reach * FP32_ROUNDOFF, runs)
+        fp32_deviation = {name: deviation.div_(reach) for name, deviation in shaken.items()}
         inner_deviation = {}
         if inner or (self.op.is_composite and storage > FP32_ROUNDOFF):
             inner_deviation = self._deviations(evaluate, wide, floats, inner, storage, runs)
@@ -205,7 +210,7 @@ class Oracle:
             return {}
         source = patterns.generator(next(iter(exact.values())).device, wide.probe.seed, "jitter")
         largest = torch.finfo(TORCH_DTYPES[wide.probe.dtype]).max if self.op.is_composite else math.inf
-        by_layer = self.op.is_composite or (self.op.rounds_statistics and of_layers == FP32_ROUNDOFF)
+        by_layer = self.op.is_composite or (self.op.rounds_statistics and of_layers <= _KINK_REACH * FP32_ROUNDOFF)
         worst = {name: torch.zeros_like(y) for name, y in exact.items()}
         for _ in range(runs):
             # A weight meets a jittered operand in every product, so jittering it as well would add little.

@@ -96,6 +96,8 @@ def _use_plain_convolutions() -> None:
 
 def _as_on_a_gpu(func: Any, args: Any, kwargs: Any) -> Any:
     """torch's GPU kernels compute halves in fp32 and round once. Some of its CPU kernels do not."""
+    if op_name(func).endswith("norm_backward"):  # On a CPU it misreads some strided gradients with axes of size 1.
+        args = tree_map_only(Tensor, Tensor.contiguous, args)
     leaves = tree_leaves((args, kwargs)) if makes_new_values(func) else []
     dtypes = {x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point()}
     if dtypes not in ({torch.float16}, {torch.bfloat16}) or any(isinstance(x, torch.dtype) for x in leaves):
