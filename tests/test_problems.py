@@ -327,3 +327,10 @@ def test_a_gradient_may_flip_where_a_relus_input_is_a_few_roundings_from_zero(tm
     candidate = edited(source, ("(x - 1)", "(x * (1 - 2**-21) - 1)"))
     report = verify(candidate, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
     assert (report.findings, report.gate("CMP-02").status) == ([], "pass")
+
+
+def test_a_gradient_that_is_all_rounding_noise_in_the_reference_is_named_and_not_judged(tmp_path):
+    source = problem("return (x + t).softmax(1)", "torch.rand(rows, columns), torch.rand(rows, 1)", arguments="x, t")
+    report = verify(source, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
+    assert report.gate("CMP-02").status == "pass"
+    assert report.gate("CMP-02").notes[0].endswith("no digit right in the gradient of t")

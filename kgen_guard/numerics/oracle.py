@@ -168,6 +168,8 @@ class Oracle:
         for name, value in exact.items():
             if value is not None and name not in floats:
                 truths[name] = Truth(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
+            elif value is not None and length is not None and rms(single[name] - value) > rms(value) / 2:
+                continue  # The reference itself has no digit of this gradient right in fp32.
             elif value is not None:
                 allowed = budget(
                     value,
