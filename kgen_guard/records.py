@@ -12,7 +12,7 @@ DType = Literal["fp32", "fp16", "bf16"]
 Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "misaligned"]
 Pattern = Literal[
     "own", "signed", "positive", "negative", "shifted", "large", "huge", "small", "zero", "sparse",
-    "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal",
+    "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal", "uneven",
 ]  # fmt: skip
 
 # What went wrong, in the order in which one would repair it: an earlier kind often causes later ones.

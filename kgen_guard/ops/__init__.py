@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kgen_guard.ops.base import Op
 
 BUILT_IN = {
-    "gdn_backward": "gdn",
+    "gdn_backward": "recurrence",
     **dict.fromkeys(("matmul", "attention", "flash_attention"), "dense"),
     **dict.fromkeys(("softmax", "layernorm", "layernorm_backward", "rmsnorm", "l2norm"), "rows"),
     **dict.fromkeys(("sum", "cumsum", "cross_entropy"), "rows"),

@@ -112,6 +112,8 @@ class Op(ABC):
     """The variant in which every input is present."""
     extra_patterns: tuple[Pattern, ...] = ()
     """Patterns that lie outside most domains but inside this one."""
+    gates_by_channel: tuple[str, ...] = ()
+    """Inputs whose channels, along the last axis, may lie at opposite ends of their domain."""
     roundoff: Mapping[DType, float] = {}
     """By dtype, the relative error to which a correct kernel may round its intermediates."""
     is_composite = False

@@ -75,6 +75,10 @@ def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device
             return x.masked_fill(torch.arange(x.shape[-1], device=device) < kept_from, -torch.inf)
         case "cancelling":
             return x + torch.where(uniform().argsort(dim=longest) % 2 == 0, 1000.0, -1000.0)
+        case "uneven":
+            # At every token, a third of the channels are near 1000, a third near -1000 and a third near 0.
+            kind = torch.randperm(x.shape[-1], generator=source, device=device) % 3
+            return 0.1 * x + torch.tensor([1000.0, 0.0, -1000.0], device=device)[kind]
         case "surge":
             x.fill_(16384.0).narrow(longest, 0, x.shape[longest] // 2).neg_()
             return x

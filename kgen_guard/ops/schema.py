@@ -76,6 +76,7 @@ class SchemaOp(Op):
     calls: Mapping[str, Variant] = field(default_factory=dict)
     base_variant: str | None = None
     extra_patterns: tuple[Pattern, ...] = ()
+    gates_by_channel: tuple[str, ...] = ()
     roundoff: Mapping[DType, float] = field(default_factory=dict)
     rounds_statistics: bool = False
     floors: Callable[[Case, Outputs], dict[str, float]] | None = None

@@ -6,9 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kgen_guard.ops import gdn_math
 from kgen_guard.ops.base import Axis, Sizes
-from kgen_guard.ops.gdn import gdn_backward
+from kgen_guard.ops.recurrence import gdn_backward
 from kgen_guard.ops.schema import Operand
 
 
@@ -23,11 +22,12 @@ def _boundaries(sizes: Sizes, source: torch.Generator) -> Tensor:
 def _backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, do: Tensor, h0: Tensor, dht: Tensor, cu_seqlens: Tensor
 ) -> tuple[Tensor, ...]:
+    tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "do": do}
     gradients, dh0 = [torch.zeros_like(x) for x in (q, k, v, g, beta)], dht.clone()
     for n, (start, stop) in enumerate(pairwise(cu_seqlens.tolist())):
         if stop > start:
-            q1, k1, v1, g1, beta1, do1 = (x[None, start:stop] for x in (q, k, v, g, beta, do))
-            parts = gdn_math.backward(q1, k1, v1, g1, beta1, do1, None, h0[n : n + 1], dht[n : n + 1])
+            sequence = {name: x[None, start:stop] for name, x in tokens.items()}
+            parts = gdn_backward.function(**sequence, initial_state=h0[n : n + 1], dht=dht[n : n + 1])
             for whole, part in zip([*(x[start:stop] for x in gradients), dh0[n]], parts, strict=True):
                 assert part is not None
                 whole.copy_(part[0])
