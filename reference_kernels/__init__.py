@@ -9,12 +9,28 @@ from typing import TYPE_CHECKING
 from kgen_guard.reference_kernels.excerpts import excerpt
 
 if TYPE_CHECKING:
-    from kgen_guard.reference_kernels.dispatch import gdn_backward
+    from kgen_guard.reference_kernels.dispatch import (
+        gdn2_backward,
+        gdn_backward,
+        gdn_forward,
+        gla_backward,
+        kda_backward,
+        linear_attention_backward,
+        ssd_backward,
+    )
 
-__all__ = ["gdn_backward"]
+__all__ = [
+    "gdn2_backward",
+    "gdn_backward",
+    "gdn_forward",
+    "gla_backward",
+    "kda_backward",
+    "linear_attention_backward",
+    "ssd_backward",
+]
 
 _MODULES = {
-    "gdn_backward": "gdn",
+    **{name: "recurrence/members" for name in __all__ if name.endswith(("_backward", "_forward"))},
     "matmul": "tiled_matmul",
     "softmax": "online_softmax",
     **dict.fromkeys(("attention", "flash_attention"), "attention"),
@@ -26,7 +42,7 @@ _MODULES = {
 
 def gold_source(op_name: str) -> str:
     """A candidate for the op, with nothing in it that the op does not need."""
-    return excerpt(Path(__file__).with_name(f"{_MODULES[op_name]}.py"), op_name)
+    return excerpt(Path(__file__).parent / f"{_MODULES[op_name]}.py", op_name)
 
 
 def __getattr__(name: str) -> object:

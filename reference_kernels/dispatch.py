@@ -1,36 +1,71 @@
-"""The public entry point of the gold kernel, which also takes CPU tensors."""
+"""The public entry points of the gold kernels, which also take CPU tensors."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from kgen_guard.reference_kernels import gdn
+from kgen_guard.reference_kernels.recurrence import members, passes
+from kgen_guard.reference_kernels.recurrence.operands import empty_saved as empty_saved
+
+BACKENDS = ("auto", "triton", "native")
 
 
-def gdn_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    do: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    dht: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients (dq, dk, dv, dg, dbeta, dh0) of Gated DeltaNet. CPU tensors are emulated, slowly."""
-    run = partial(gdn.gdn_backward, g=g, scale=scale, initial_state=initial_state, dht=dht)
-    if triton.knobs.runtime.interpret and all(x.dtype == torch.bfloat16 for x in (q, k, v, beta, do)):
-        # Triton's own interpreter computes on bf16's raw bits.
-        dq, dk, dv, dg, dbeta, dh0 = run(q.float(), k.float(), v.float(), beta=beta.float(), do=do.float())
-        return dq.bfloat16(), dk.bfloat16(), dv.bfloat16(), dg, dbeta.bfloat16(), dh0
-    if q.is_cuda or triton.knobs.runtime.interpret:
-        return run(q, k, v, beta=beta, do=do)
+def launching(x: Tensor) -> AbstractContextManager[None]:
+    """Emulates Triton launches if `x` is on the CPU, which is slow and meant for tests."""
+    if x.is_cuda or triton.knobs.runtime.interpret:
+        return nullcontext()
     from kgen_guard.emulator.launch import emulated_launches
 
-    with emulated_launches():
-        return run(q, k, v, beta=beta, do=do)
+    return emulated_launches()
+
+
+def check_backend(
+    q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, backend: str
+) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if backend == "native":
+        raise ValueError("there is no native backend for these inputs")
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
+    scale: float, initial_state: Tensor | None, cu_seqlens: Tensor | None, want_final: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    with launching(q):
+        return passes.forward(q, k, v, g, b, w, scale, initial_state, cu_seqlens, want_final)
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None, do: Tensor,
+    scale: float, initial_state: Tensor | None, dht: Tensor | None, cu_seqlens: Tensor | None, saved: Tensor,
+    backend: str = "auto",
+) -> passes.Gradients:  # fmt: skip
+    check_backend(q, v, g, b, cu_seqlens, backend)
+    with launching(q):
+        return passes.backward(q, k, v, g, b, w, do, scale, initial_state, dht, cu_seqlens, saved)
+
+
+def _public(member: Callable[..., members.Results]) -> Callable[..., members.Results]:
+    @wraps(member)
+    def call(q: Tensor, *args: Any, **kwargs: Any) -> members.Results:
+        with launching(q):
+            return member(q, *args, **kwargs)
+
+    return call
+
+
+linear_attention_backward = _public(members.linear_attention_backward)
+ssd_backward = _public(members.ssd_backward)
+gla_backward = _public(members.gla_backward)
+gdn_backward = _public(members.gdn_backward)
+kda_backward = _public(members.kda_backward)
+gdn2_backward = _public(members.gdn2_backward)
+gdn_forward = _public(members.gdn_forward)

@@ -1,25 +1,49 @@
-"""Cuts one self-contained candidate out of a file that holds several."""
+"""Makes one self-contained candidate out of files that hold several."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+
+_PACKAGE = "kgen_guard.reference_kernels."
+_FUTURE = "from __future__ import annotations\n"
 
 
 @cache
 def excerpt(path: Path, entry: str) -> str:
-    """The file without the top-level functions and classes that `entry` never reaches."""
-    text = path.read_text(encoding="utf-8")
+    """The file and the gold modules that it imports, without the functions and classes that `entry` never reaches."""
+    first, *others = _joined(path, set())
+    text = "\n\n".join([first, *(other.replace(f"{_FUTURE}\n", "") for other in others)])
     tree = ast.parse(text)
     definitions = {node.name: node for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-    needed, pending = set(), [entry]
+    assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
+    needed, pending = set(), [entry, *(name for node in assignments for name in _names(node))]
     while pending:
         if (name := pending.pop()) in definitions and name not in needed:
             needed.add(name)
-            pending += [node.id for node in ast.walk(definitions[name]) if isinstance(node, ast.Name)]
+            pending += _names(definitions[name])
     lines = text.splitlines(keepends=True)
     for node in reversed([node for name, node in definitions.items() if name not in needed]):
-        first = min(part.lineno for part in (node, *node.decorator_list))
-        del lines[first - 3 : node.end_lineno]
+        start = min(part.lineno for part in (node, *node.decorator_list))
+        del lines[start - 3 : node.end_lineno]
     return "".join(lines)
+
+
+def _names(node: ast.AST) -> list[str]:
+    return [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+
+
+def _joined(path: Path, seen: set[str]) -> Iterator[str]:
+    """The text of each gold module that the file imports names from, and then its own without those imports."""
+    text = path.read_text(encoding="utf-8")
+    lines = text.splitlines(keepends=True)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(_PACKAGE):
+            for line in range(node.lineno - 1, node.end_lineno or 0):
+                lines[line] = ""
+            if (module := node.module.removeprefix(_PACKAGE)) not in seen:
+                seen.add(module)
+                yield from _joined(Path(__file__).parent / f"{module.replace('.', '/')}.py", seen)
+    yield "".join(lines)

@@ -1,0 +1,174 @@
+# mypy: disable-error-code="untyped-decorator"
+"""All of a chunk that does not depend on a state. One program a chunk and head."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kgen_guard.reference_kernels.recurrence.decays import channel_ends, deepen, floored, head_decay, level_factors
+from kgen_guard.reference_kernels.recurrence.tiles import (
+    ABSENT,
+    BETA,
+    CHUNK,
+    DEPTH,
+    FROM_START,
+    LEVELS,
+    PER_CHANNEL,
+    PER_HEAD,
+    RUNNING,
+    RUNNING_LOW,
+    RUNTIME_SIZES,
+    TO_END,
+    VECTORS,
+    dot,
+    locate_chunk,
+    rows_of,
+    square_of,
+)
+
+
+@triton.jit
+def _invert(lower: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
+    """(I + lower)^-1 - I for a strictly lower triangular matrix, doubling the inverted diagonal blocks.
+
+    Each step is [[A, 0], [C, B]]^-1 = [[A^-1, 0], [-B^-1 C A^-1, B^-1]]. Unlike the powers in a Neumann
+    series, these blocks stay of order one when keys repeat, so fp16 has the range for them. Users add the
+    identity's share themselves, unrounded.
+    """
+    NARROW: tl.constexpr = tl.float32 if WORK.is_fp32() else tl.float16
+    rows = tl.arange(0, CHUNK)
+    apart = rows[:, None] ^ rows[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(NARROW)
+    lower = lower.to(NARROW)
+    for level in range(1, LEVELS):
+        corners = apart >> level == 1
+        left = dot(inverse, tl.where(corners, lower, 0.0).to(NARROW))
+        inverse = tl.where(corners, (-dot(left.to(NARROW), inverse)).to(NARROW), inverse)
+    return tl.where(apart == 0, 0.0, inverse.to(tl.float32)).to(WORK)
+
+
+@triton.jit(do_not_specialize=RUNTIME_SIZES)
+def prepare_heads(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, g_ptr: tl.tensor, b_ptr: tl.tensor,
+    scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor,
+    scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
+    group: tl.tensor, K: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """scores, inverse and the gate vectors, where decay is absent or per head."""
+    WORK: tl.constexpr = q_ptr.dtype.element_ty
+    cell, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
+    token, count = locate_chunk(bounds_ptr, tl.program_id(0) // heads, length, sequences)
+    if count <= 0:
+        return
+    rows = tl.arange(0, CHUNK)
+    live, gates = rows < count, (token + rows) * heads + head
+    vectors_ptr += cell * VECTORS + rows
+
+    qk, kk = tl.full((CHUNK, CHUNK), 0.0, tl.float32), tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    for first in range(0, K, BK):
+        q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live[:, None], 0.0)
+        k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live[:, None], 0.0)
+        qk = dot(q, tl.trans(k), qk)
+        if DELTA != ABSENT:
+            kk = dot(k, tl.trans(k), kk)
+
+    if DECAY == PER_HEAD:
+        # The running sum is float64, or a weak decay after strong ones would drown in its rounding.
+        g = floored(tl.load(g_ptr + gates, live, 0.0)).to(tl.float64)
+        exact = tl.cumsum(g, 0)
+        running = exact.to(tl.float32)
+        low = (exact - running.to(tl.float64)).to(tl.float32)
+        tl.store(vectors_ptr + RUNNING, running)
+        tl.store(vectors_ptr + RUNNING_LOW, low)
+        tl.store(vectors_ptr + FROM_START, tl.exp(running))
+        tl.store(vectors_ptr + TO_END, tl.exp((tl.sum(g, 0) - exact).to(tl.float32)))
+        decay = head_decay(running, low, WORK)
+    else:
+        decay = 1.0
+    tl.store(square_of(scores_ptr, cell), tl.where(rows[:, None] >= rows[None, :], scale * decay * qk, 0.0).to(WORK))
+    if DELTA != ABSENT:
+        beta = tl.load(b_ptr + gates, live, 0.0).to(tl.float32)
+        tl.store(vectors_ptr + BETA, beta)
+        overlap = tl.where(rows[:, None] > rows[None, :], beta[:, None] * decay * kk, 0.0)
+        tl.store(square_of(inverse_ptr, cell), _invert(overlap, WORK))
+
+
+@triton.jit(do_not_specialize=RUNTIME_SIZES)
+def prepare_channels(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, g_ptr: tl.tensor, b_ptr: tl.tensor,
+    scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor,
+    scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
+    group: tl.tensor, K: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """scores, inverse, beta and the depth, where decay is per channel."""
+    WORK: tl.constexpr = q_ptr.dtype.element_ty
+    cell, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
+    token, count = locate_chunk(bounds_ptr, tl.program_id(0) // heads, length, sequences)
+    if count <= 0:
+        return
+    rows = tl.arange(0, CHUNK)
+    live = rows[:, None] < count
+    vectors_ptr += cell * VECTORS
+
+    depth = head * 0
+    for first in range(0, K, BK):
+        depth = deepen(floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0)), depth, WORK)
+    tl.store(vectors_ptr + DEPTH, depth.to(tl.float32))
+
+    scores, overlap = tl.full((CHUNK, CHUNK), 0.0, tl.float32), tl.full((CHUNK, CHUNK), 0.0, tl.float32)
+    own = tl.full((CHUNK,), 0.0, tl.float32)
+    for first in range(0, K, BK):
+        q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
+        k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
+        g = floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0))
+        own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
+        gated = k.to(tl.float32)
+        if DELTA == PER_CHANNEL:
+            gated *= tl.load(rows_of(b_ptr + first, token, head, heads, K, BK), live, 0.0).to(tl.float32)
+        for level in range(depth + 1):
+            after, before, pairs = level_factors(g, level, depth, WORK)
+            earlier = tl.trans((k * before).to(WORK))
+            scores += tl.where(pairs, dot((q * after).to(WORK), earlier), 0.0)
+            if DELTA != ABSENT:
+                overlap += tl.where(pairs, dot((gated * after).to(WORK), earlier), 0.0)
+
+    scores = tl.where(rows[:, None] == rows[None, :], own[:, None], scores)
+    tl.store(square_of(scores_ptr, cell), (scale * scores).to(WORK))
+    if DELTA == PER_HEAD:
+        beta = tl.load(b_ptr + (token + rows) * heads + head, rows < count, 0.0).to(tl.float32)
+        tl.store(vectors_ptr + BETA + rows, beta)
+        overlap *= beta[:, None]
+    if DELTA != ABSENT:
+        tl.store(square_of(inverse_ptr, cell), _invert(overlap, WORK))
+
+
+@triton.jit(do_not_specialize=RUNTIME_SIZES)
+def apply_decays(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, g_ptr: tl.tensor, b_ptr: tl.tensor,
+    queries_ptr: tl.tensor, readers_ptr: tl.tensor, writers_ptr: tl.tensor, whole_ptr: tl.tensor,
+    scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
+    group: tl.tensor, K: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """queries, readers, writers and whole, for one block of channels. Per-head decay needs no such copies."""
+    WORK: tl.constexpr = q_ptr.dtype.element_ty
+    cell, first = tl.program_id(0) // (K // BK), tl.program_id(0) % (K // BK) * BK
+    head = cell % heads
+    token, count = locate_chunk(bounds_ptr, cell // heads, length, sequences)
+    if count <= 0:
+        return
+    rows = tl.arange(0, CHUNK)
+    live = rows[:, None] < count
+    q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
+    k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
+    g = floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0))
+    from_start, to_end = channel_ends(g, WORK)
+    tl.store(whole_ptr + cell.to(tl.int64) * K + first + tl.arange(0, BK), tl.exp(tl.sum(g, 0)))
+    tl.store(rows_of(queries_ptr + first, token, head, heads, K, BK), (scale * from_start * q).to(WORK), live)
+    tl.store(rows_of(writers_ptr + first, token, head, heads, K, BK), (to_end * k).to(WORK), live)
+    if DELTA != ABSENT:
+        if DELTA == PER_HEAD:
+            b = tl.load(b_ptr + (token + rows) * heads + head, rows < count, 0.0)[:, None]
+        else:
+            b = tl.load(rows_of(b_ptr + first, token, head, heads, K, BK), live, 0.0)
+        tl.store(rows_of(readers_ptr + first, token, head, heads, K, BK), (from_start * b * k).to(WORK), live)

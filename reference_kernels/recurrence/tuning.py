@@ -1,0 +1,44 @@
+"""Launch options. They are fixed, not tuned at run time, so that every process gives the same bits."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from kgen_guard.reference_kernels.recurrence.operands import Operands
+from kgen_guard.reference_kernels.recurrence.tiles import PER_CHANNEL
+
+Options = dict[str, int]
+
+
+@cache
+def capacity(device: torch.device) -> tuple[int, bool]:
+    """The number of multiprocessors, and whether each has Hopper's shared memory."""
+    if device.type != "cuda":
+        return 132, True
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.major in (9, 10)
+
+
+def prepare_options(x: Operands) -> Options:
+    if x.q.dtype == torch.float32:
+        return {"BK": 32, "num_warps": 4, "num_stages": 1}
+    return {"BK": 64 if x.decay == PER_CHANNEL.value else min(x.K, 128), "num_warps": 4, "num_stages": 1}
+
+
+def scan_options(x: Operands, walks: int) -> Options:
+    if x.q.dtype == torch.float32:
+        return {"BV": 32, "STAGES": 1, "num_warps": 8}
+    processors, roomy = capacity(x.q.device)
+    if not roomy or x.K > 128:
+        return {"BV": 64, "STAGES": 1, "num_warps": 4}
+    wide = x.V >= 128 and walks * x.sequences * x.heads * x.V // 64 > processors
+    stages = 2 if x.decay == PER_CHANNEL.value else 3
+    return {"BV": 128 if wide else 64, "STAGES": stages, "num_warps": 8 if wide else 4}
+
+
+def gradient_options(x: Operands) -> Options:
+    if x.q.dtype == torch.float32 or x.V > 128 or not capacity(x.q.device)[1]:
+        return {"BK": 32, "BV": 32, "num_warps": 4, "num_stages": 1}
+    return {"BK": 32, "BV": x.V, "num_warps": 4, "num_stages": 1 if x.decay == PER_CHANNEL.value else 2}
