@@ -71,20 +71,29 @@ def _through_values(
 @triton.jit
 def _through_states(
     pointers: tl.tuple, resident: tl.tuple, states_ptr: tl.tensor, dstates_ptr: tl.tensor, place: tl.tuple,
-    K: tl.constexpr, V: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """For a block of key channels: dqueries, -dreaders, dwriters, and the terms of dwhole."""
+    """For a block of key channels: dqueries, -dreaders, dwriters, and dwhole or, per head, its terms."""
     tile = tl.arange(0, BV)[:, None] * K + tl.arange(0, BK)[None, :]
     dqueries, dreaders = tl.full((CHUNK, BK), 0.0, tl.float32), tl.full((CHUNK, BK), 0.0, tl.float32)
-    dwriters, dwhole = tl.full((CHUNK, BK), 0.0, tl.float32), tl.full((BK,), 0.0, tl.float32)
+    dwriters = tl.full((CHUNK, BK), 0.0, tl.float32)
+    dwhole = tl.full((BK if DECAY == PER_CHANNEL else BV,), 0.0, tl.float32)
     for first in range(0, V, BV):
         do, updates, dresidual = resident if BV == V else _value_tiles(pointers, first, place, V, DELTA, BV)
         state, dstate = tl.load(states_ptr + first * K + tile), tl.load(dstates_ptr + first * K + tile)
         dqueries, dwriters = dot(do, state, dqueries), dot(updates, dstate, dwriters)
         if DELTA != ABSENT:
             dreaders = dot(dresidual, state, dreaders)
-        dwhole += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 0)
+        dwhole += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 0 if DECAY == PER_CHANNEL else 1)
     return dqueries, dreaders, dwriters, dwhole
+
+
+@triton.jit
+def _finished_products(ptr: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+    """The same four, as the native kernel leaves them."""
+    tile = ptr + tl.arange(0, CHUNK)[:, None] * K + tl.arange(0, BK)[None, :]
+    dwhole = tl.load(ptr + 3 * CHUNK * K + tl.arange(0, BK))
+    return tl.load(tile), tl.load(tile + CHUNK * K), tl.load(tile + 2 * CHUNK * K), dwhole
 
 
 @triton.jit(do_not_specialize=RUNTIME_SIZES)
@@ -136,7 +145,7 @@ def gradients_heads(
         # A pair (i, j) spans the tokens that a read by i does, less those that a read by j does.
         pairs = tl.where(below, pairs, 0.0)
         reads = tl.sum(pairs, 1) - tl.sum(pairs, 0)
-        writes, passes = tl.full((CHUNK,), 0.0, tl.float32), tl.full((BK,), 0.0, tl.float32)
+        writes, passes = tl.full((CHUNK,), 0.0, tl.float32), tl.full((BV,), 0.0, tl.float32)
     else:
         dqk = tl.where(rows[:, None] >= rows[None, :], scale * dqk, 0.0)
     dqk = dqk.to(WORK)
@@ -144,7 +153,7 @@ def gradients_heads(
     for first_key in range(0, K, BK):
         offset = cell * (K * V) + first_key
         dq, dreaders, dk, dwhole = _through_states(
-            pointers, resident, states_ptr + offset, dstates_ptr + offset, place, K, V, DELTA, BK, BV
+            pointers, resident, states_ptr + offset, dstates_ptr + offset, place, K, V, DECAY, DELTA, BK, BV
         )
         queries = tl.load(rows_of(q_ptr + first_key, token, key_head, key_heads, K, BK), live, 0.0)
         keys = tl.load(rows_of(k_ptr + first_key, token, key_head, key_heads, K, BK), live, 0.0)
@@ -183,7 +192,10 @@ def gradients_channels(
     group: tl.tensor, K: tl.constexpr, V: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Where decay is per channel, it scales q and k, level by level."""
+    """Where decay is per channel, it scales q and k, level by level.
+
+    Without a dstates_ptr, states_ptr holds finished products.
+    """
     WORK: tl.constexpr = q_ptr.dtype.element_ty
     cell, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
     token, count = locate_chunk(bounds_ptr, tl.program_id(0) // heads, length, sequences)
@@ -200,10 +212,13 @@ def gradients_channels(
     dqk, dkk = (scale * dqk).to(WORK), (-dkk).to(WORK)
 
     for first_key in range(0, K, BK):
-        offset = cell * (K * V) + first_key
-        dq, dgated, dk, dwhole = _through_states(
-            pointers, resident, states_ptr + offset, dstates_ptr + offset, place, K, V, DELTA, BK, BV
-        )
+        if dstates_ptr is None:
+            dq, dgated, dk, dwhole = _finished_products(states_ptr + cell * ((3 * CHUNK + 1) * K) + first_key, K, BK)
+        else:
+            offset = cell * (K * V) + first_key
+            dq, dgated, dk, dwhole = _through_states(
+                pointers, resident, states_ptr + offset, dstates_ptr + offset, place, K, V, DECAY, DELTA, BK, BV
+            )
         q = tl.load(rows_of(q_ptr + first_key, token, head // group, heads // group, K, BK), live, 0.0)
         k = tl.load(rows_of(k_ptr + first_key, token, head // group, heads // group, K, BK), live, 0.0)
         g = floored(tl.load(rows_of(g_ptr + first_key, token, head, heads, K, BK), live, 0.0))

@@ -15,7 +15,7 @@ MAX_LENGTH = 2**30
 
 
 class Operands(NamedTuple):
-    """Contiguous and aligned, in bf16 or fp32, with K and V filled up to 64, 128 or 256."""
+    """Contiguous and aligned, in the working dtype, with K and V filled up to 64, 128 or 256."""
 
     q: Tensor
     k: Tensor
@@ -51,12 +51,15 @@ class Operands(NamedTuple):
 def operands(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
     scale: float | None, initial_state: Tensor | None, cu_seqlens: Tensor | None,
-    do: Tensor | None = None, dht: Tensor | None = None,
+    do: Tensor | None = None, dht: Tensor | None = None, native: bool = False,
 ) -> Operands:  # fmt: skip
+    """The native kernels take one width for K and V, and fp16 as it is."""
     decay, delta = variation(g), variation(b)
     _check(q, k, v, g, b, w, initial_state, cu_seqlens, do, dht)
     (batch, length, heads, value_size), key_size = v.shape, q.shape[3]
     K, V, work = width_of(key_size), width_of(value_size), work_dtype(q)
+    if native:
+        K, V, work = max(K, V), max(K, V), q.dtype
 
     def gate(x: Tensor | None, width: int) -> Tensor | None:
         dtype = work if x is not None and x.dtype == work else torch.float32
@@ -95,9 +98,12 @@ def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:
 
 def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
     """Room for what the forward pass leaves to the backward: scores, inverse and vectors."""
-    work = work_dtype(q)
+    return saved_in(work_dtype(q), _cells(v, cu_seqlens), b, q.device)
+
+
+def saved_in(work: torch.dtype, cells: int, b: Tensor | None, device: torch.device) -> Tensor:
     each = (1 if b is None else 2) * CHUNK.value**2 + VECTORS.value * 4 // work.itemsize
-    return q.new_empty(_cells(v, cu_seqlens) * each, dtype=work)
+    return torch.empty(cells * each, dtype=work, device=device)
 
 
 def parts_of(saved: Tensor, x: Operands) -> tuple[Tensor, Tensor | None, Tensor]:

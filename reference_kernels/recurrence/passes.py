@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from kgen_guard.reference_kernels.recurrence.gradients import gradients_channels, gradients_heads
-from kgen_guard.reference_kernels.recurrence.operands import Operands, empty_saved, operands, padded, parts_of, trimmed
+from kgen_guard.reference_kernels.recurrence.operands import (
+    Operands,
+    operands,
+    padded,
+    parts_of,
+    saved_in,
+    trimmed,
+)
 from kgen_guard.reference_kernels.recurrence.prepare import apply_decays, prepare_channels, prepare_heads
 from kgen_guard.reference_kernels.recurrence.scans import scan_both_ways, scan_outputs
 from kgen_guard.reference_kernels.recurrence.tiles import PER_CHANNEL
@@ -30,7 +37,7 @@ class Gradients(NamedTuple):
 
 
 Reverse = Callable[[Operands, Parts, Tensor, Tensor | None, Gradients], None]
-"""Fills the gradients, given do and dfinal."""
+"""A native pass in place of `_reverse`. It fills the gradients, given do and dfinal."""
 
 
 def forward(
@@ -39,12 +46,12 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
     """The outputs, the final state, and what `backward` need not compute again."""
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens)
-    saved = empty_saved(q, v, b, cu_seqlens)
+    saved = saved_in(x.q.dtype, x.cells, b, q.device)
     o, parts = x.per_token((x.V,), x.v.dtype), parts_of(saved, x)
     final = v.new_empty(x.sequences, x.heads, x.K, x.V, dtype=torch.float32) if want_final else None
     with torch.cuda.device_of(q):
         _prepare(x, parts)
-        keyed, group = _decayed_operands(x)
+        keyed, group = decayed_operands(x)
         options = scan_options(x, walks=1)
         scan_outputs[(x.sequences * x.heads * x.V // options["BV"],)](
             *keyed, *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
@@ -61,8 +68,9 @@ def backward(
     cu_seqlens: Tensor | None = None, saved: Tensor | None = None, reverse: Reverse | None = None,
 ) -> Gradients:  # fmt: skip
     """Each gradient has its input's shape and dtype. Without `saved`, that much of the forward is repeated."""
-    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht)
-    parts = parts_of(empty_saved(q, v, b, cu_seqlens) if saved is None else saved, x)
+    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=reverse is not None)
+    saved = saved if saved is not None and saved.dtype == x.q.dtype else None
+    parts = parts_of(saved_in(x.q.dtype, x.cells, b, q.device) if saved is None else saved, x)
     dq, dk, dv = (x.per_token(t.shape[3:], t.dtype) for t in (x.q, x.k, x.v))
     dg, db, dw = (None if t is None else x.per_token(t.shape[3:], t.dtype) for t in (x.g, x.b, x.w))
     wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else torch.empty_like(x.initial))
@@ -87,13 +95,12 @@ def optional(state: Tensor | None, parts: Parts) -> tuple[Tensor, int]:
 
 
 def scan(
-    x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None,
+    x: Operands, parts: Parts, keyed: tuple[Tensor | None, ...], group: int, do: Tensor, dfinal: Tensor | None,
     dstates: Tensor | None, dresidual: Tensor | None, dinitial: Tensor | None, every: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns the states and updates. Given `dstates`, it walks backwards as well."""
     states = x.v.new_empty(x.cells, x.V, x.K)
     updates = x.v if x.b is None else torch.empty_like(x.v)
-    keyed, group = _decayed_operands(x)
     walks = 1 if dstates is None else 2
     options = scan_options(x, walks)
     scan_both_ways[(walks * x.sequences * x.heads * x.V // options["BV"],)](
@@ -107,10 +114,17 @@ def scan(
 def _reverse(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients) -> None:
     dstates = x.v.new_empty(x.cells, x.V, x.K)
     dresidual = out.dv if x.b is None else torch.empty_like(x.v)
-    states, updates = scan(x, parts, do, dfinal, dstates, dresidual, out.dh0)
+    states, updates = scan(x, parts, *decayed_operands(x), do, dfinal, dstates, dresidual, out.dh0)
+    finish(x, parts[2], do, states, dstates, updates, dresidual, out)
+
+
+def finish(
+    x: Operands, vectors: Tensor, do: Tensor, states: Tensor, dstates: Tensor | None,
+    updates: Tensor, dresidual: Tensor, out: Gradients,
+) -> None:  # fmt: skip
     kernel = gradients_channels if x.decay == PER_CHANNEL.value else gradients_heads
     kernel[(x.cells,)](
-        *x[:6], do, parts[2], states, dstates, updates, dresidual, *out[:6],
+        *x[:6], do, vectors, states, dstates, updates, dresidual, *out[:6],
         *x.sizes(), x.K, x.V, x.decay, x.delta, **gradient_options(x),
     )  # fmt: skip
 
@@ -120,7 +134,7 @@ def _prepare(x: Operands, parts: Parts) -> None:
     kernel[(x.cells,)](x.q, x.k, x.g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
 
 
-def _decayed_operands(x: Operands) -> tuple[tuple[Tensor | None, ...], int]:
+def decayed_operands(x: Operands) -> tuple[tuple[Tensor | None, ...], int]:
     """queries, readers, writers and whole for the scans, and how many value heads share each of them."""
     if x.decay != PER_CHANNEL.value:
         return (x.q, None, x.k, None), x.group

@@ -73,19 +73,17 @@ def prepare_heads(
         if DELTA != ABSENT:
             kk = dot(k, tl.trans(k), kk)
 
-    if DECAY == PER_HEAD:
-        # The running sum is float64, or a weak decay after strong ones would drown in its rounding.
-        g = floored(tl.load(g_ptr + gates, live, 0.0)).to(tl.float64)
-        exact = tl.cumsum(g, 0)
-        running = exact.to(tl.float32)
-        low = (exact - running.to(tl.float64)).to(tl.float32)
-        tl.store(vectors_ptr + RUNNING, running)
-        tl.store(vectors_ptr + RUNNING_LOW, low)
-        tl.store(vectors_ptr + FROM_START, tl.exp(running))
-        tl.store(vectors_ptr + TO_END, tl.exp((tl.sum(g, 0) - exact).to(tl.float32)))
-        decay = head_decay(running, low, WORK)
-    else:
-        decay = 1.0
+    # The running sum is float64, or a weak decay after strong ones would drown in its rounding.
+    g = tl.load(g_ptr + gates, live, 0.0) if DECAY == PER_HEAD else tl.full((CHUNK,), 0.0, tl.float32)
+    g = floored(g).to(tl.float64)
+    exact = tl.cumsum(g, 0)
+    running = exact.to(tl.float32)
+    low = (exact - running.to(tl.float64)).to(tl.float32)
+    tl.store(vectors_ptr + RUNNING, running)
+    tl.store(vectors_ptr + RUNNING_LOW, low)
+    tl.store(vectors_ptr + FROM_START, tl.exp(running))
+    tl.store(vectors_ptr + TO_END, tl.exp((tl.sum(g, 0) - exact).to(tl.float32)))
+    decay = head_decay(running, low, WORK) if DECAY == PER_HEAD else 1.0
     tl.store(square_of(scores_ptr, cell), tl.where(rows[:, None] >= rows[None, :], scale * decay * qk, 0.0).to(WORK))
     if DELTA != ABSENT:
         beta = tl.load(b_ptr + gates, live, 0.0).to(tl.float32)

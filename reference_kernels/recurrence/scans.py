@@ -196,7 +196,8 @@ def scan_both_ways(
                 do_ptr, dfinal_ptr, has_dfinal, dstates_ptr, dresidual_ptr, every,
                 scale, bounds_ptr, length, heads, group, K, V, DECAY, DELTA, BV, STAGES,
             )  # fmt: skip
-            tl.store(_outer_state(dinitial_ptr, program, K, V, BV), dstate, has_initial != 0)
+            if dresidual_ptr is not None:
+                tl.store(_outer_state(dinitial_ptr, program, K, V, BV), dstate, has_initial != 0)
         program -= sequences * heads * (V // BV)
     if program >= 0:
         _walk_forwards(
