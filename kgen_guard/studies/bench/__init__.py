@@ -1,0 +1,1 @@
+"""Times the gold recurrences beside their public peers, on the current GPU."""
