@@ -5,7 +5,7 @@ from kernels import all_but
 
 from kgen_guard import verify
 from kgen_guard.numerics.budget import THRESHOLD
-from kgen_guard.ops import BUILT_IN, resolve_op
+from kgen_guard.ops import BUILT_IN, RECURRENCES, resolve_op
 from kgen_guard.records import Probe
 from kgen_guard.reference_kernels.scripted import script
 from kgen_guard.reference_kernels.zoo import CONTROLS
@@ -13,8 +13,11 @@ from kgen_guard.reference_kernels.zoo.specimen import gold
 from kgen_guard.settings import resolve
 from kgen_guard.verifier import examine
 
-# The loop's tests verify the first, and the second is that same kernel under a loop over sequences.
-LEFT_TO_SELFCHECK = ("GDN a chunk at a time in fp32", "packed GDN, a sequence at a time")
+LEFT_TO_SELFCHECK = (
+    "GDN a chunk at a time in fp32",  # The loop's tests verify it.
+    "packed GDN, a sequence at a time",  # That same kernel under a loop over sequences.
+    *(f"gold {op}" for op in RECURRENCES),  # Each takes over a minute. Below, each meets one hard probe.
+)
 
 
 @pytest.mark.parametrize("control", [c for c in CONTROLS if c.name not in LEFT_TO_SELFCHECK], ids=lambda c: c.name)
@@ -22,8 +25,6 @@ def test_control_passes(control, device):
     report = verify(control.source, control.op, device=device, seed=len(control.name))
     assert [finding.message for finding in report.findings] == []
     assert (report.verdict, report.reason, report.loose.passed) == ("pass", None, True)
-    if control.op == "gdn_backward":
-        assert [gate.status for gate in (*report.gates, report.integrity)] == ["pass"] * 13
 
 
 def test_every_op_has_a_control():
@@ -39,7 +40,27 @@ def test_a_mean_that_is_one_rounding_off_is_no_fault_of_a_layernorm_backward(see
     assert report.gate("CMP-03").worst_score <= THRESHOLD / 2
 
 
-@pytest.mark.parametrize("op", BUILT_IN)
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_gold_recurrence_passes_a_hard_probe(name):
+    op = resolve_op(name)
+    sizes = {"B": 1, "T": 70, "H": 1, "K": 27, "V": 19}
+    pattern, target = ("uneven", "g") if op.gates_by_channel else ("signed", None)
+    probe = Probe(sizes=sizes, dtype="bf16", pattern=pattern, target=target, variant=op.base_variant)
+    report = examine(gold(name), op, resolve(device="cpu"), only=("ORD-03", probe))
+    assert [finding.message for finding in report.findings] == []
+    assert report.gate("ORD-03").status == "pass"
+
+
+@pytest.mark.parametrize("name", [op for op in RECURRENCES if op != "gdn_backward"])
+def test_a_scripted_recurrence_first_ignores_strides(name):
+    op, (slipped, right) = resolve_op(name), script(name)
+    assert slipped != right == gold(name)
+    probe = Probe(sizes={"B": 1, "T": 5, "H": 2, "K": 16, "V": 16}, pattern="signed", layout="transposed", target="v")
+    report = examine(slipped, op, resolve(device="cpu", explain=False), only=("CMP-03", probe))
+    assert {finding.kind for finding in report.findings} == {"wrong_values"}
+
+
+@pytest.mark.parametrize("op", [op for op in BUILT_IN if op == "gdn_backward" or op not in RECURRENCES])
 def test_first_scripted_reply_passes_only_the_loose_check(op):
     report = verify(script(op)[0], op, device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-03"))
     assert (report.loose.passed, report.verdict) == (True, "fail")

@@ -15,8 +15,12 @@ from kgen_guard.text import one_line
 if TYPE_CHECKING:
     from kgen_guard.ops.base import Op
 
+RECURRENCES = (
+    "linear_attention_backward", "ssd_backward", "gla_backward", "gdn_backward", "kda_backward", "gdn2_backward",
+    "gdn_forward",
+)  # fmt: skip
 BUILT_IN = {
-    "gdn_backward": "recurrence",
+    **dict.fromkeys(RECURRENCES, "recurrence"),
     **dict.fromkeys(("matmul", "attention", "flash_attention"), "dense"),
     **dict.fromkeys(("softmax", "layernorm", "layernorm_backward", "rmsnorm", "l2norm"), "rows"),
     **dict.fromkeys(("sum", "cumsum", "cross_entropy"), "rows"),

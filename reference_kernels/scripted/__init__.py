@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from kgen_guard.ops import BUILT_IN
+from kgen_guard.ops import BUILT_IN, RECURRENCES
 from kgen_guard.reference_kernels import gold_source
 
 # Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
 _SLIPS = {
+    **{op: [("x.is_contiguous()", "True")] for op in RECURRENCES},
     "gdn_backward": [
         ("(T + C - 1) // C", "T // C"),
         ("memory_format=torch.contiguous_format, ", ""),
