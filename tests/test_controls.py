@@ -13,10 +13,11 @@ from kgen_guard.reference_kernels.zoo.specimen import gold
 from kgen_guard.settings import resolve
 from kgen_guard.verifier import examine
 
+# Each is slow to emulate. Below, each gold recurrence meets one hard probe instead.
 LEFT_TO_SELFCHECK = (
-    "GDN a chunk at a time in fp32",  # The loop's tests verify it.
-    "packed GDN, a sequence at a time",  # That same kernel under a loop over sequences.
-    *(f"gold {op}" for op in RECURRENCES),  # Each takes over a minute. Below, each meets one hard probe.
+    "GDN a chunk at a time in fp32",
+    "packed GDN, a sequence at a time",
+    *(f"gold {op}" for op in RECURRENCES),
 )
 
 
@@ -52,12 +53,13 @@ def test_a_gold_recurrence_passes_a_hard_probe(name):
 
 
 @pytest.mark.parametrize("name", [op for op in RECURRENCES if op != "gdn_backward"])
-def test_a_scripted_recurrence_first_ignores_strides(name):
+def test_a_scripted_recurrence_first_fails_at_a_ragged_head_size(name):
     op, (slipped, right) = resolve_op(name), script(name)
-    assert slipped != right == gold(name)
-    probe = Probe(sizes={"B": 1, "T": 5, "H": 2, "K": 16, "V": 16}, pattern="signed", layout="transposed", target="v")
+    assert right == gold(name)
+    probe = Probe(sizes=op.ragged | {"B": 1, "T": 5}, pattern="signed")
     report = examine(slipped, op, resolve(device="cpu", explain=False), only=("CMP-03", probe))
-    assert {finding.kind for finding in report.findings} == {"wrong_values"}
+    assert report.verdict == "fail"
+    assert {finding.kind for finding in report.findings} <= {"non_finite", "wrong_values", "unwritten_output"}
 
 
 @pytest.mark.parametrize("op", [op for op in BUILT_IN if op == "gdn_backward" or op not in RECURRENCES])

@@ -7,7 +7,8 @@ from kgen_guard.reference_kernels import gold_source
 
 # Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
 _SLIPS = {
-    **{op: [("x.is_contiguous()", "True")] for op in RECURRENCES},
+    # Strides are ignored, and the padding of a head is left unset.
+    **{op: [("x.is_contiguous()", "True"), ("x.new_zeros(", "x.new_empty(")] for op in RECURRENCES},
     "gdn_backward": [
         ("(T + C - 1) // C", "T // C"),
         ("memory_format=torch.contiguous_format, ", ""),
