@@ -14,8 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
 from kgen_guard.reference_kernels.native.staging import (
     fetch,
+    fetch_states,
+    fetch_upstream,
     flat,
     indices,
+    opaque_zero,
     outer_state,
     put_vector,
     room_for,
@@ -39,31 +42,28 @@ def reverse_channels(
     WORK: gl.constexpr = do_in.dtype
     sequence, head, chunk, cell, steps = segment_of(length, heads, every)
 
-    queries_tile, readers_tile, writers_tile = room_for(queries_in), room_for(readers_in), room_for(writers_in)
-    do_tile, updates_tile, dresidual_tile = room_for(do_in), room_for(updates_in), room_for(dresidual_out)
-    state, rounded = room_for(states_in), room_for(states_in)
-    scores, inverse = room_for(scores_in), room_for(inverse_in)
-    do, spare = flat(do_tile), flat(room_for(do_in))
+    queries_ring, readers_ring, writers_ring = room_for(queries_in), room_for(readers_in), room_for(writers_in)
+    do_ring, updates_ring, dresidual_ring = room_for(do_in), room_for(updates_in), room_for(dresidual_out)
+    state_ring, rounded_ring, spare_ring = room_for(states_in), room_for(states_in), room_for(do_in)
+    scores_ring, inverse_ring = room_for(scores_in), room_for(inverse_in)
 
     # The plan of tensor memory.
     for_state = accumulator(W, W, STATE, STATE_MEMORY, TMEM)
     first, second = accumulator(CHUNK, W, WIDE, WIDE_MEMORY, TMEM), accumulator(CHUNK, W, WIDE, WIDE_MEMORY, TMEM)
     third = accumulator(CHUNK, W, WIDE, WIDE_MEMORY, TMEM)
 
-    loads, done = signals(8), signals(8)
-    has_queries, has_readers, has_writers, has_do = loads.index(0), loads.index(1), loads.index(2), loads.index(3)
-    has_updates, has_state, has_scores, has_inverse = loads.index(4), loads.index(5), loads.index(6), loads.index(7)
+    loads, done = signals(4), signals(7)
+    has_keys, has_readers, has_upstream, has_states = loads.index(0), loads.index(1), loads.index(2), loads.index(3)
     publish()
     at = (sequence, chunk * CHUNK, head * W)
-    fetch(writers_in, at, writers_tile, has_writers, True)
-    fetch(do_in, at, do_tile, has_do, True)
-    fetch(scores_in, (cell * CHUNK, 0), scores, has_scores, True)
-    fetch(updates_in, at, updates_tile, has_updates, True)
-    fetch(states_in, (cell * W, 0), state, has_state, True)
-    fetch(queries_in, at, queries_tile, has_queries, True)
+    upstream = (do_in, scores_in, inverse_in, do_ring, scores_ring, inverse_ring)
+    states = (updates_in, states_in, updates_ring, state_ring)
+    keys = ((writers_in, at, writers_ring.index(0)), (queries_in, at, queries_ring.index(0)))
+    fetch(has_keys, True, 2 * CHUNK * W, keys)
+    fetch_upstream(has_upstream, True, upstream, at, cell, W, DELTA)
+    fetch_states(has_states, True, states, at, cell, W)
     if DELTA:
-        fetch(inverse_in, (cell * CHUNK, 0), inverse, has_inverse, True)
-        fetch(readers_in, at, readers_tile, has_readers, True)
+        fetch(has_readers, True, CHUNK * W, ((readers_in, at, readers_ring.index(0)),))
 
     tile = indices(CHUNK, 0, WIDE) * W + indices(W, 1, WIDE)
     unsplit = every * CHUNK >= length
@@ -72,25 +72,27 @@ def reverse_channels(
         phase, more, sooner = step & 1, step + 1 < steps, (sequence, (chunk - 1) * CHUNK, head * W)
         products = products_ptr + cell.to(gl.int64) * ((3 * CHUNK + 1) * W)
         whole = gl.load(whole_ptr + cell.to(gl.int64) * W + indices(W, 1, STATE))
+        zero = opaque_zero(step)
+        queries_tile, writers_tile = queries_ring.index(zero), writers_ring.index(zero)
+        readers_tile, dresidual_tile = readers_ring.index(zero), dresidual_ring.index(zero)
+        do, updates, spare = flat(do_ring.index(zero)), flat(updates_ring.index(zero)), flat(spare_ring.index(zero))
+        state, rounded = state_ring.index(zero), rounded_ring.index(zero)
+        scores, inverse = scores_ring.index(zero), inverse_ring.index(zero)
 
         rounded.store(dstate.to(WORK))
-        mbarrier.wait(has_writers, phase)
-        mbarrier.wait(has_do, phase)
-        mbarrier.wait(has_scores, phase)
+        mbarrier.wait(has_keys, phase)
+        mbarrier.wait(has_upstream, phase)
         publish()
         solving = issue(first, done.index(0), None, (flat(writers_tile), turned(rounded), turned(scores), do), TMEM)
-        mbarrier.wait(has_updates, phase)
-        writing = issue(second, done.index(1), None, (flat(updates_tile), rounded), TMEM)
-        mbarrier.wait(has_state, phase)
+        mbarrier.wait(has_states, phase)
+        writing = issue(second, done.index(1), None, (updates, rounded), TMEM)
         reading = issue(third, done.index(2), None, (do, state), TMEM)
         put_vector(products + 3 * CHUNK * W, gl.sum(dstate * state.load(STATE), 0))
-        mbarrier.wait(has_queries, phase)
         passing = issue(for_state, done.index(3), whole * dstate, (turned(do), flat(queries_tile)), TMEM)
 
         dresidual = result(solving, 3, phase, WIDE, TMEM)
         if DELTA:
             spare.store(dresidual.to(WORK))
-            mbarrier.wait(has_inverse, phase)
             publish()
             solving = issue(first, done.index(4), dresidual, (turned(inverse), spare), TMEM)
         gl.store(products + 2 * CHUNK * W + tile, result(writing, 2 + DELTA, phase, WIDE, TMEM))
@@ -100,14 +102,10 @@ def reverse_channels(
             dresidual = result(solving, 0, phase, WIDE, TMEM)
         tma.store_wait(0)
         barrier()
-        fetch(writers_in, sooner, writers_tile, has_writers, more)
-        fetch(do_in, sooner, do_tile, has_do, more)
-        fetch(scores_in, ((cell - heads) * CHUNK, 0), scores, has_scores, more)
-        fetch(updates_in, sooner, updates_tile, has_updates, more)
-        fetch(queries_in, sooner, queries_tile, has_queries, more)
+        fetch(has_keys, more, 2 * CHUNK * W, ((writers_in, sooner, writers_tile), (queries_in, sooner, queries_tile)))
+        fetch_upstream(has_upstream, more, upstream, sooner, cell - heads, W, DELTA)
         flat(dresidual_tile).store(dresidual.to(WORK))
         if DELTA:
-            fetch(inverse_in, ((cell - heads) * CHUNK, 0), inverse, has_inverse, more)
             spare.store((-dresidual).to(WORK))
             mbarrier.wait(has_readers, phase)
         publish()
@@ -119,8 +117,8 @@ def reverse_channels(
             gl.store(products + CHUNK * W + tile, result(holding, 1, phase, WIDE, TMEM))
             dstate = result(passing, 0, phase, STATE, TMEM)
             barrier()
-            fetch(readers_in, sooner, readers_tile, has_readers, more)
-        fetch(states_in, ((cell - heads) * W, 0), state, has_state, more)
+            fetch(has_readers, more, CHUNK * W, ((readers_in, sooner, readers_tile),))
+        fetch_states(has_states, more, states, sooner, cell - heads, W)
         chunk, cell = chunk - 1, cell - heads
 
     dinitial = outer_state(dinitial_ptr, sequence * heads + head, True, W, STATE)

@@ -13,7 +13,14 @@ from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
 
 @gluon.jit
 def room_for(source: gl.tensor) -> gl.tensor:
-    return gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    """A ring of one tile. See `opaque_zero`."""
+    return gl.allocate_shared_memory(source.dtype, [1] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def opaque_zero(step: gl.tensor) -> gl.tensor:
+    """A ring's index. With a plain 0 the compiler keeps every product's descriptors in registers, and spills them."""
+    return step >> 30
 
 
 @gluon.jit
@@ -28,9 +35,34 @@ def turned(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def fetch(source: gl.tensor, at: gl.tuple, tile: gl.tensor, arrived: gl.tensor, wanted: gl.tensor) -> None:
-    mbarrier.expect(arrived, source.block_type.nbytes, pred=wanted)
-    copy_in(source, at, arrived, tile, wanted)
+def fetch(arrived: gl.tensor, wanted: gl.tensor, ELEMENTS: gl.constexpr, copies: gl.tuple) -> None:
+    """Start each copy of (source, coordinates, tile). `arrived` fires when so many elements have come."""
+    mbarrier.expect(arrived, 2 * ELEMENTS, pred=wanted)
+    for at in gl.static_range(len(copies)):
+        copy_in(copies[at][0], copies[at][1], arrived, copies[at][2], wanted)
+
+
+@gluon.jit
+def fetch_upstream(
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor,
+    W: gl.constexpr, DELTA: gl.constexpr,
+) -> None:  # fmt: skip
+    """do, scores and, under a delta rule, inverse. `parts` has their sources and then their rings."""
+    do, scores = (parts[0], at, parts[3].index(0)), (parts[1], (cell * CHUNK, 0), parts[4].index(0))
+    if DELTA:
+        inverse = (parts[2], (cell * CHUNK, 0), parts[5].index(0))
+        fetch(arrived, wanted, CHUNK * (W + 2 * CHUNK), (do, scores, inverse))
+    else:
+        fetch(arrived, wanted, CHUNK * (W + CHUNK), (do, scores))
+
+
+@gluon.jit
+def fetch_states(
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor, W: gl.constexpr
+) -> None:
+    """updates and state, likewise."""
+    updates, state = (parts[0], at, parts[2].index(0)), (parts[1], (cell * W, 0), parts[3].index(0))
+    fetch(arrived, wanted, W * (CHUNK + W), (updates, state))
 
 
 @gluon.jit
