@@ -144,6 +144,8 @@ def chunk_gated_delta_rule(
         g = log_decay(g, use_gate_in_kernel, A_log, dt_bias)
     elif use_gate_in_kernel or A_log is not None or dt_bias is not None:
         raise ValueError("use_gate_in_kernel, A_log and dt_bias need g")
+    else:
+        g = beta.new_zeros(beta.shape).float()
     beta = write_strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return run(
         q, k, v, g, beta, None, scale, initial_state, output_final_state, state_v_first,
