@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kgen_guard.reference_kernels.excerpts import excerpt
 
 if TYPE_CHECKING:
+    from kgen_guard.reference_kernels.choice import choose_backend
     from kgen_guard.reference_kernels.dispatch import (
         gdn2_backward,
         gdn_backward,
@@ -18,8 +19,23 @@ if TYPE_CHECKING:
         linear_attention_backward,
         ssd_backward,
     )
+    from kgen_guard.reference_kernels.training import (
+        chunk_gated_delta_rule,
+        chunk_gdn2,
+        chunk_gla,
+        chunk_kda,
+        chunk_linear_attn,
+        chunk_simple_gla,
+    )
 
 __all__ = [
+    "choose_backend",
+    "chunk_gated_delta_rule",
+    "chunk_gdn2",
+    "chunk_gla",
+    "chunk_kda",
+    "chunk_linear_attn",
+    "chunk_simple_gla",
     "gdn2_backward",
     "gdn_backward",
     "gdn_forward",
@@ -49,4 +65,5 @@ def __getattr__(name: str) -> object:
     """Load on first use, so that reading a kernel's source does not import torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.dispatch"), name)
+    module = "training" if name.startswith("chunk_") else "dispatch"
+    return getattr(import_module(f"{__name__}.{module}"), name)

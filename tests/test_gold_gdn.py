@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.ops import gdn_math
-from kgen_guard.reference_kernels import gdn
+from kgen_guard.reference_kernels import dispatch as gdn
 from kgen_guard.reference_kernels.scripted import gdn_chunked
 
 Inputs = dict[str, Any]

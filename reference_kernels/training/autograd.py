@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.reference_kernels import dispatch
+from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.training.packing import check_offsets
 
 
@@ -41,7 +42,7 @@ def _forward(
     elif cu_seqlens_cpu is not None:
         raise ValueError("cu_seqlens_cpu was given without cu_seqlens")
     if backend != "auto":
-        dispatch.check_backend(q, v, g, b, cu_seqlens, backend)
+        choose_backend(q, v, g, b, cu_seqlens, backend)
     return dispatch.forward(q, k, v, g, b, w, scale, h0, cu_seqlens, want_final)
 
 
