@@ -15,14 +15,7 @@ from kgen_guard.reference_kernels.native.matrix import layouts_of
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.recurrence.operands import Operands
-from kgen_guard.reference_kernels.recurrence.passes import (
-    Gradients,
-    Parts,
-    decayed_operands,
-    finish,
-    optional,
-    scan,
-)
+from kgen_guard.reference_kernels.recurrence.passes import Decayed, Gradients, Parts, finish_channels, optional, scan
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL
 from kgen_guard.reference_kernels.recurrence.tuning import capacity
 
@@ -42,7 +35,7 @@ def segment_length(streams: int, chunks: int, processors: int) -> int:
 
 
 def native_reverse(
-    x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients,
+    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients,
     tmem: bool | None = None, every: int | None = None,
 ) -> None:  # fmt: skip
     """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device."""
@@ -53,17 +46,15 @@ def native_reverse(
     if do.dtype == torch.float16:
         x, do, dfinal, units = in_units(x, do, dfinal)
 
-    keyed, group = decayed_operands(x)
     starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
-    states, updates = scan(x, parts, keyed, group, do, dfinal, starts, None, None, every)
+    states, updates = scan(x, decayed, parts, do, dfinal, starts, None, None, every)
     ends = (*optional(dfinal if starts is None else starts, parts), *optional(out.dh0, parts))
     scores, inverse, vectors = parts
     squares = [_matrices(t, x.cells, CHUNK.value) for t in (scores, scores if inverse is None else inverse)]
     constants = (x.K, int(x.b is not None), tmem, *_layouts(x.K, tmem))
 
     if x.decay == PER_CHANNEL.value:
-        queries, readers, writers, whole = keyed
-        assert queries is not None and writers is not None
+        queries, readers, writers, whole = decayed[:4]
         dresidual = out.dv if x.b is None else torch.empty_like(do)
         products = vectors.new_empty(x.cells, 3 * CHUNK.value + 1, x.K)
         reverse_channels[(programs,)](
@@ -71,7 +62,7 @@ def native_reverse(
             _matrices(states, x.cells, x.K), *squares, _tokens(dresidual), whole, products, *ends,
             x.length, x.heads, every, *constants[:-2], num_warps=x.K // 16,
         )  # fmt: skip
-        finish(x, vectors, do, products, None, updates, dresidual, out)
+        finish_channels(x, decayed, vectors, do, products, None, updates, dresidual, out)
         return
     sums = vectors.new_empty(x.cells, SUMS.value)
     reverse_heads[(programs,)](

@@ -6,7 +6,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, LEVELS, dot
+from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, LEVELS
+
+
+@triton.jit
+def fast_exp(x: tl.tensor) -> tl.tensor:
+    """Two instructions, against five for tl.exp, which keeps subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -22,48 +28,35 @@ def head_decay(running: tl.tensor, low: tl.tensor, WORK: tl.constexpr) -> tl.ten
     spans = running[:, None] - running[None, :]
     if WORK.is_fp32():
         spans += low[:, None] - low[None, :]
-    return tl.exp(tl.where(rows[:, None] >= rows[None, :], spans, float("-inf")))
+    return fast_exp(tl.where(rows[:, None] >= rows[None, :], spans, float("-inf")))
 
 
 @triton.jit
-def signed_sums(signs: tl.tensor, x: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
-    """Sums of rows of the fp32 tile x, on the tensor cores. For bf16 it enters as a high and a low half."""
-    signs, high = signs.to(WORK), x.to(WORK)
-    total = dot(signs, high)
-    if not WORK.is_fp32():
-        total = dot(signs, (x - high.to(tl.float32)).to(WORK), total)
-    return total
+def running_of(ptr: tl.tensor, rows: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """Some rows of a block of a chunk's G, where decay is per channel. For fp32 inputs it is float64."""
+    return tl.load(ptr + (rows[:, None] * K + tl.arange(0, BK)[None, :]))
 
 
 @triton.jit
-def channel_ends(g: tl.tensor, WORK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """from_start and to_end. Each sums only the tokens that it spans, so a strong decay drowns no weak one."""
-    i, t = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    from_start = tl.exp(signed_sums(tl.where(t <= i, 1.0, 0.0), g, WORK))
-    return from_start, tl.exp(signed_sums(tl.where(t > i, 1.0, 0.0), g, WORK))
-
-
-@triton.jit
-def _from_pivots(g: tl.tensor, level: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
+def _from_pivots(running: tl.tensor, ptr: tl.tensor, level: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """G_i - G_pivot. A level has blocks of CHUNK >> level tokens, whose first halves end in their pivots."""
-    i, t = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     size = CHUNK >> level
-    pivot = (i & -size) + size // 2 - 1
-    return signed_sums(tl.where(t <= i, 1.0, 0.0) - tl.where(t <= pivot, 1.0, 0.0), g, WORK)
+    return (running - running_of(ptr, (tl.arange(0, CHUNK) & -size) + size // 2 - 1, K, BK)).to(tl.float32)
 
 
 @triton.jit
-def _reach(WORK: tl.constexpr) -> tl.tensor:
+def _reach(running: tl.tensor) -> tl.tensor:
     """The largest exponent of a factor. bf16 is limited by range, and fp32 by the exponent's own rounding."""
-    return 4.0 if WORK.is_fp32() else 40.0
+    return 4.0 if running.dtype == tl.float64 else 40.0
 
 
 @triton.jit
-def deepen(g: tl.tensor, depth: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
+def deepen(ptr: tl.tensor, depth: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """The first level from `depth` on whose blocks decay little enough to be factored whole."""
+    running = running_of(ptr, tl.arange(0, CHUNK), K, BK)
     found = depth == LEVELS - 1
     while not found:
-        steep = tl.max(tl.max(tl.abs(_from_pivots(g, depth, WORK)), 1), 0) > _reach(WORK)
+        steep = tl.max(tl.abs(_from_pivots(running, ptr, depth, K, BK))) > _reach(running)
         depth += steep.to(tl.int32)
         found = (depth == LEVELS - 1) | (not steep)
     return depth
@@ -71,16 +64,16 @@ def deepen(g: tl.tensor, depth: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def level_factors(
-    g: tl.tensor, level: tl.tensor, depth: tl.tensor, WORK: tl.constexpr
+    running: tl.tensor, ptr: tl.tensor, level: tl.tensor, depth: tl.tensor, K: tl.constexpr, BK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """after, before, and the pairs i > j whose decay this level gives as after_i * before_j.
+    """after, before, and among the pairs i > j, those whose decay this level gives as after_i * before_j.
 
     Those are the pairs on two sides of a pivot, where neither factor exceeds 1. The level `depth` is the
     last, and takes all pairs inside its blocks.
     """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    size = CHUNK >> level
-    pairs = (i > j) & ((i ^ j) < size) & ((i ^ j) >= tl.where(level == depth, 0, size // 2))
-    spans = _from_pivots(g, level, WORK)
-    after = tl.exp(tl.minimum(spans, _reach(WORK), propagate_nan=tl.PropagateNan.ALL))
-    return after, tl.exp(tl.minimum(-spans, _reach(WORK), propagate_nan=tl.PropagateNan.ALL)), pairs
+    rows, across = tl.arange(0, CHUNK), (level != depth).to(tl.int32)
+    shift = LEVELS - level - across
+    pairs = (rows >> shift)[:, None] == ((rows >> shift) ^ across)[None, :]
+    spans = _from_pivots(running, ptr, level, K, BK)
+    after = fast_exp(tl.minimum(spans, _reach(running), propagate_nan=tl.PropagateNan.ALL))
+    return after, fast_exp(tl.minimum(-spans, _reach(running), propagate_nan=tl.PropagateNan.ALL)), pairs

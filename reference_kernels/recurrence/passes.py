@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kgen_guard.reference_kernels.recurrence.gradients import gradients_channels, gradients_heads
+from kgen_guard.reference_kernels.recurrence.channel_gradients import gradients_channels, gradients_values
+from kgen_guard.reference_kernels.recurrence.head_gradients import gradients_heads
 from kgen_guard.reference_kernels.recurrence.operands import (
     Operands,
     operands,
@@ -19,8 +20,14 @@ from kgen_guard.reference_kernels.recurrence.operands import (
 )
 from kgen_guard.reference_kernels.recurrence.prepare import apply_decays, prepare_channels, prepare_heads
 from kgen_guard.reference_kernels.recurrence.scans import scan_both_ways, scan_outputs
-from kgen_guard.reference_kernels.recurrence.tiles import PER_CHANNEL
-from kgen_guard.reference_kernels.recurrence.tuning import gradient_options, prepare_options, scan_options
+from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL, PER_HEAD
+from kgen_guard.reference_kernels.recurrence.tuning import (
+    decay_options,
+    gradient_options,
+    prepare_options,
+    scan_options,
+    value_options,
+)
 
 Parts = tuple[Tensor, Tensor | None, Tensor]
 """scores, inverse and vectors."""
@@ -36,7 +43,18 @@ class Gradients(NamedTuple):
     dh0: Tensor | None
 
 
-Reverse = Callable[[Operands, Parts, Tensor, Tensor | None, Gradients], None]
+class Decayed(NamedTuple):
+    """q and k as the scans take them. They are copies only where decay is per channel."""
+
+    queries: Tensor
+    readers: Tensor | None
+    writers: Tensor
+    whole: Tensor | None
+    running: Tensor | None
+    group: int
+
+
+Reverse = Callable[[Operands, Decayed, Parts, Tensor, Tensor | None, Gradients], None]
 """A native pass in place of `_reverse`. It fills the gradients, given do and dfinal."""
 
 
@@ -50,12 +68,12 @@ def forward(
     o, parts = x.per_token((x.V,), x.v.dtype), parts_of(saved, x)
     final = v.new_empty(x.sequences, x.heads, x.K, x.V, dtype=torch.float32) if want_final else None
     with torch.cuda.device_of(q):
-        _prepare(x, parts)
-        keyed, group = decayed_operands(x)
+        decayed = _decayed(x)
+        _prepare(x, decayed, parts)
         options = scan_options(x, walks=1)
         scan_outputs[(x.sequences * x.heads * x.V // options["BV"],)](
-            *keyed, *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
-            *x.sizes(group), x.K, x.V, x.decay, x.delta, **options,
+            *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
+            *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
         )  # fmt: skip
     if final is not None:
         final = trimmed(final, (x.sequences, x.heads, q.shape[3], v.shape[3]), torch.float32)
@@ -75,10 +93,11 @@ def backward(
     dg, db, dw = (None if t is None else x.per_token(t.shape[3:], t.dtype) for t in (x.g, x.b, x.w))
     wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else torch.empty_like(x.initial))
     with torch.cuda.device_of(q):
+        decayed = _decayed(x)
         if saved is None:
-            _prepare(x, parts)
+            _prepare(x, decayed, parts)
         dfinal = None if dht is None else padded(dht, torch.float32, x.K, x.V)
-        (reverse or _reverse)(x, parts, padded(do, x.v.dtype, x.V), dfinal, wide)
+        (reverse or _reverse)(x, decayed, parts, padded(do, x.v.dtype, x.V), dfinal, wide)
     if x.group > 1:
         dq, dk = (d.unflatten(2, (-1, x.group)).sum(3) for d in (dq, dk))
     dg, db, dw, dh0 = (
@@ -95,7 +114,7 @@ def optional(state: Tensor | None, parts: Parts) -> tuple[Tensor, int]:
 
 
 def scan(
-    x: Operands, parts: Parts, keyed: tuple[Tensor | None, ...], group: int, do: Tensor, dfinal: Tensor | None,
+    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None,
     dstates: Tensor | None, dresidual: Tensor | None, dinitial: Tensor | None, every: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns the states and updates. Given `dstates`, it walks backwards as well."""
@@ -104,43 +123,59 @@ def scan(
     walks = 1 if dstates is None else 2
     options = scan_options(x, walks)
     scan_both_ways[(walks * x.sequences * x.heads * x.V // options["BV"],)](
-        *keyed, *parts, x.v, x.w, *optional(x.initial, parts), states, updates,
+        *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), states, updates,
         do, *optional(dfinal, parts), dstates, dresidual, optional(dinitial, parts)[0], every,
-        *x.sizes(group), x.K, x.V, x.decay, x.delta, **options,
+        *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
     )  # fmt: skip
     return states, updates
 
 
-def _reverse(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients) -> None:
+def _reverse(x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients) -> None:
     dstates = x.v.new_empty(x.cells, x.V, x.K)
     dresidual = out.dv if x.b is None else torch.empty_like(x.v)
-    states, updates = scan(x, parts, *decayed_operands(x), do, dfinal, dstates, dresidual, out.dh0)
-    finish(x, parts[2], do, states, dstates, updates, dresidual, out)
-
-
-def finish(
-    x: Operands, vectors: Tensor, do: Tensor, states: Tensor, dstates: Tensor | None,
-    updates: Tensor, dresidual: Tensor, out: Gradients,
-) -> None:  # fmt: skip
-    kernel = gradients_channels if x.decay == PER_CHANNEL.value else gradients_heads
-    kernel[(x.cells,)](
-        *x[:6], do, vectors, states, dstates, updates, dresidual, *out[:6],
+    states, updates = scan(x, decayed, parts, do, dfinal, dstates, dresidual, out.dh0)
+    if x.decay == PER_CHANNEL.value:
+        finish_channels(x, decayed, parts[2], do, states, dstates, updates, dresidual, out)
+        return
+    gradients_heads[(x.cells,)](
+        x.q, x.k, x.v, do, parts[2], states, dstates, updates, dresidual, *out[:5],
         *x.sizes(), x.K, x.V, x.decay, x.delta, **gradient_options(x),
     )  # fmt: skip
 
 
-def _prepare(x: Operands, parts: Parts) -> None:
-    kernel = prepare_channels if x.decay == PER_CHANNEL.value else prepare_heads
-    kernel[(x.cells,)](x.q, x.k, x.g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
+def finish_channels(
+    x: Operands, decayed: Decayed, vectors: Tensor, do: Tensor, states: Tensor, dstates: Tensor | None,
+    updates: Tensor, dresidual: Tensor, out: Gradients,
+) -> None:  # fmt: skip
+    size, options = CHUNK.value, gradient_options(x)
+    blocks = x.K // options["BK"]
+    dqk = do.new_empty(x.cells, size, size)
+    pairs = dqk, None if x.b is None else torch.empty_like(dqk), vectors.new_empty(x.cells, size)
+    shares = x.per_token((blocks + 1,), torch.float32) if x.delta == PER_HEAD.value else None
+    gradients_values[(x.cells,)](
+        x.v, x.w, do, vectors, updates, dresidual, out.dv, out.dw, shares, *pairs,
+        *x.sizes(), x.V, x.delta, SHARES=blocks + 1, **value_options(x),
+    )  # fmt: skip
+    gradients_channels[(x.cells * blocks,)](
+        x.q, x.k, x.b, decayed.running, do, vectors, states, dstates, updates, dresidual, *pairs,
+        out.dq, out.dk, out.dg, out.db if shares is None else shares, *x.sizes(), x.K, x.V, x.delta, **options,
+    )  # fmt: skip
+    if shares is not None and out.db is not None:
+        out.db.copy_(shares.sum(3))
 
 
-def decayed_operands(x: Operands) -> tuple[tuple[Tensor | None, ...], int]:
-    """queries, readers, writers and whole for the scans, and how many value heads share each of them."""
-    if x.decay != PER_CHANNEL.value:
-        return (x.q, None, x.k, None), x.group
-    assert x.g is not None
+def _prepare(x: Operands, decayed: Decayed, parts: Parts) -> None:
+    kernel, g = (prepare_heads, x.g) if decayed.running is None else (prepare_channels, decayed.running)
+    kernel[(x.cells,)](x.q, x.k, g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
+
+
+def _decayed(x: Operands) -> Decayed:
+    if x.g is None or x.decay != PER_CHANNEL.value:
+        return Decayed(x.q, None, x.k, None, None, x.group)
     queries, writers = (torch.empty_like(x.g, dtype=x.q.dtype) for _ in range(2))
-    keyed = queries, None if x.b is None else torch.empty_like(queries), writers, x.g.new_empty(x.cells, x.K)
-    block = 32 if x.q.dtype == torch.float32 else 64
-    apply_decays[(x.cells * x.K // block,)](x.q, x.k, x.g, x.b, *keyed, *x.sizes(), x.K, x.delta, block)
-    return keyed, 1
+    readers = None if x.b is None else torch.empty_like(queries)
+    exact = torch.float64 if x.q.dtype == torch.float32 else torch.float32
+    running = x.g.new_empty(x.cells, CHUNK.value, x.K, dtype=exact)
+    decayed, options = Decayed(queries, readers, writers, x.g.new_empty(x.cells, x.K), running, 1), decay_options(x)
+    apply_decays[(x.cells * x.K // options["BK"],)](*x[:2], x.g, x.b, *decayed[:5], *x.sizes(), x.K, x.delta, **options)
+    return decayed

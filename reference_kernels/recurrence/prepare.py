@@ -6,7 +6,14 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kgen_guard.reference_kernels.recurrence.decays import channel_ends, deepen, floored, head_decay, level_factors
+from kgen_guard.reference_kernels.recurrence.decays import (
+    deepen,
+    fast_exp,
+    floored,
+    head_decay,
+    level_factors,
+    running_of,
+)
 from kgen_guard.reference_kernels.recurrence.tiles import (
     ABSENT,
     BETA,
@@ -94,7 +101,7 @@ def prepare_heads(
 
 @triton.jit(do_not_specialize=RUNTIME_SIZES)
 def prepare_channels(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, g_ptr: tl.tensor, b_ptr: tl.tensor,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, running_ptr: tl.tensor, b_ptr: tl.tensor,
     scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor,
     scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
     group: tl.tensor, K: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr,
@@ -108,10 +115,11 @@ def prepare_channels(
     rows = tl.arange(0, CHUNK)
     live = rows[:, None] < count
     vectors_ptr += cell * VECTORS
+    running_ptr += cell * (CHUNK * K)
 
     depth = head * 0
     for first in range(0, K, BK):
-        depth = deepen(floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0)), depth, WORK)
+        depth = deepen(running_ptr + first, depth, K, BK)
     tl.store(vectors_ptr + DEPTH, depth.to(tl.float32))
 
     scores, overlap = tl.full((CHUNK, CHUNK), 0.0, tl.float32), tl.full((CHUNK, CHUNK), 0.0, tl.float32)
@@ -119,36 +127,38 @@ def prepare_channels(
     for first in range(0, K, BK):
         q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
         k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
-        g = floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0))
+        running = running_of(running_ptr + first, rows, K, BK)
         own += tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)
         gated = k.to(tl.float32)
         if DELTA == PER_CHANNEL:
             gated *= tl.load(rows_of(b_ptr + first, token, head, heads, K, BK), live, 0.0).to(tl.float32)
         for level in range(depth + 1):
-            after, before, pairs = level_factors(g, level, depth, WORK)
+            after, before, pairs = level_factors(running, running_ptr + first, level, depth, K, BK)
             earlier = tl.trans((k * before).to(WORK))
             scores += tl.where(pairs, dot((q * after).to(WORK), earlier), 0.0)
             if DELTA != ABSENT:
                 overlap += tl.where(pairs, dot((gated * after).to(WORK), earlier), 0.0)
 
-    scores = tl.where(rows[:, None] == rows[None, :], own[:, None], scores)
+    below = rows[:, None] > rows[None, :]
+    scores = tl.where(below, scores, tl.where(rows[:, None] == rows[None, :], own[:, None], 0.0))
     tl.store(square_of(scores_ptr, cell), (scale * scores).to(WORK))
     if DELTA == PER_HEAD:
         beta = tl.load(b_ptr + (token + rows) * heads + head, rows < count, 0.0).to(tl.float32)
         tl.store(vectors_ptr + BETA + rows, beta)
         overlap *= beta[:, None]
     if DELTA != ABSENT:
-        tl.store(square_of(inverse_ptr, cell), _invert(overlap, WORK))
+        tl.store(square_of(inverse_ptr, cell), _invert(tl.where(below, overlap, 0.0), WORK))
 
 
 @triton.jit(do_not_specialize=RUNTIME_SIZES)
 def apply_decays(
     q_ptr: tl.tensor, k_ptr: tl.tensor, g_ptr: tl.tensor, b_ptr: tl.tensor,
     queries_ptr: tl.tensor, readers_ptr: tl.tensor, writers_ptr: tl.tensor, whole_ptr: tl.tensor,
+    running_ptr: tl.tensor,
     scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
     group: tl.tensor, K: tl.constexpr, DELTA: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """queries, readers, writers and whole, for one block of channels. Per-head decay needs no such copies."""
+    """queries, readers, writers, whole and G, for one block of channels. Per-head decay needs no such copies."""
     WORK: tl.constexpr = q_ptr.dtype.element_ty
     cell, first = tl.program_id(0) // (K // BK), tl.program_id(0) % (K // BK) * BK
     head = cell % heads
@@ -160,8 +170,11 @@ def apply_decays(
     q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     g = floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0))
-    from_start, to_end = channel_ends(g, WORK)
-    tl.store(whole_ptr + cell.to(tl.int64) * K + first + tl.arange(0, BK), tl.exp(tl.sum(g, 0)))
+    running = tl.cumsum(g.to(running_ptr.dtype.element_ty), 0)
+    tl.store(running_ptr + cell.to(tl.int64) * (CHUNK * K) + first + (rows[:, None] * K + tl.arange(0, BK)), running)
+    total = tl.sum(tl.where(rows[:, None] == CHUNK - 1, running, 0.0), 0)
+    from_start, to_end = fast_exp(running.to(tl.float32)), fast_exp((total[None, :] - running).to(tl.float32))
+    tl.store(whole_ptr + cell.to(tl.int64) * K + first + tl.arange(0, BK), fast_exp(total.to(tl.float32)))
     tl.store(rows_of(queries_ptr + first, token, head, heads, K, BK), (scale * from_start * q).to(WORK), live)
     tl.store(rows_of(writers_ptr + first, token, head, heads, K, BK), (to_end * k).to(WORK), live)
     if DELTA != ABSENT:

@@ -21,7 +21,9 @@ from kgen_guard.reference_kernels.recurrence.tiles import (
     RUNTIME_SIZES,
     TO_END,
     VECTORS,
+    columns_of,
     dot,
+    laid_out_like,
     locate_sequence,
     rows_of,
     square_of,
@@ -48,6 +50,15 @@ def _decayed(
 
 
 @triton.jit
+def _widened(x: tl.tensor) -> tl.tensor:
+    """x in fp32. Triton prefetches only the operands of products, and waits for any other tile in registers."""
+    if x.dtype != tl.float32:
+        rows = tl.arange(0, CHUNK)
+        x = dot(x, tl.where(rows[:, None] == rows[None, :], 1.0, 0.0).to(x.dtype))
+    return x
+
+
+@triton.jit
 def _walk_forwards(
     program: tl.tensor, queries_ptr: tl.tensor, readers_ptr: tl.tensor, writers_ptr: tl.tensor, whole_ptr: tl.tensor,
     scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor, v_ptr: tl.tensor, w_ptr: tl.tensor,
@@ -66,17 +77,19 @@ def _walk_forwards(
     state = tl.load(_outer_state(initial_ptr, program, K, V, BV), has_initial != 0, 0.0)
     for chunk in tl.range((count + CHUNK - 1) // CHUNK, num_stages=STAGES):
         token, cell = start + chunk * CHUNK, (slot + chunk) * heads + head
-        live, vectors = rows[:, None] < count - chunk * CHUNK, vectors_ptr + cell * VECTORS + rows
+        live, across = rows[:, None] < count - chunk * CHUNK, rows[None, :] < count - chunk * CHUNK
+        vectors = vectors_ptr + cell * VECTORS + rows
         rounded = state.to(WORK)
         if o_ptr is None:
             tl.store(states_ptr + cell * (K * V) + state_tile, rounded)
         writers = tl.load(rows_of(writers_ptr, token, key_head, key_heads, K, K), live, 0.0)
-        updates = tl.trans(tl.load(rows_of(v_ptr + first, token, head, heads, V, BV), live, 0.0))
+        updates = tl.load(columns_of(v_ptr + first, token, head, heads, V, BV), across, 0.0)
         if DELTA != ABSENT:
+            updates = _widened(updates)
             if DELTA == PER_HEAD:
                 w = tl.load(vectors + BETA)[None, :]
             else:
-                w = tl.trans(tl.load(rows_of(w_ptr + first, token, head, heads, V, BV), live, 0.0)).to(tl.float32)
+                w = _widened(tl.load(columns_of(w_ptr + first, token, head, heads, V, BV), across, 0.0))
             if DECAY == PER_HEAD:
                 residual = w * (updates - tl.load(vectors + FROM_START)[None, :] * dot(rounded, tl.trans(writers)))
             else:
@@ -84,7 +97,7 @@ def _walk_forwards(
                 residual = w * updates - dot(rounded, tl.trans(readers))
             updates = dot(residual.to(WORK), tl.trans(tl.load(square_of(inverse_ptr, cell))), residual)
             if o_ptr is None:
-                tl.store(rows_of(updates_ptr + first, token, head, heads, V, BV), tl.trans(updates.to(WORK)), live)
+                tl.store(columns_of(updates_ptr + first, token, head, heads, V, BV), updates.to(WORK), across)
         if o_ptr is not None:
             o = dot(rounded, tl.trans(tl.load(rows_of(queries_ptr, token, key_head, key_heads, K, K), live, 0.0)))
             if DECAY == PER_HEAD:
@@ -92,7 +105,7 @@ def _walk_forwards(
             if DECAY == ABSENT:
                 o *= scale
             o = dot(updates.to(WORK), tl.trans(tl.load(square_of(scores_ptr, cell))), o)
-            tl.store(rows_of(o_ptr + first, token, head, heads, V, BV), tl.trans(o.to(WORK)), live)
+            tl.store(columns_of(o_ptr + first, token, head, heads, V, BV), o.to(WORK), across)
         if DECAY == PER_HEAD:
             updates *= tl.load(vectors + TO_END)[None, :]
         state = dot(updates.to(WORK), writers, _decayed(state, vectors_ptr, whole_ptr, cell, K, DECAY))
@@ -124,7 +137,8 @@ def _walk_backwards(
     for step in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
         token, cell = start + chunk * CHUNK, (slot + chunk) * heads + head
-        live, vectors = rows[:, None] < count - chunk * CHUNK, vectors_ptr + cell * VECTORS + rows
+        live, across = rows[:, None] < count - chunk * CHUNK, rows[None, :] < count - chunk * CHUNK
+        vectors = vectors_ptr + cell * VECTORS + rows
         rounded = dstate.to(WORK)
         if dresidual_ptr is not None:
             tl.store(dstates_ptr + cell * (K * V) + state_tile, rounded)
@@ -132,7 +146,7 @@ def _walk_backwards(
             segment = stream.to(tl.int64) * (((length - 1) // CHUNK) // every + 1) + step // every
             tl.store(dstates_ptr + segment * (K * V) + state_tile, dstate)
         writers = tl.load(rows_of(writers_ptr, token, key_head, key_heads, K, K), live, 0.0)
-        do = tl.trans(tl.load(rows_of(do_ptr + first, token, head, heads, V, BV), live, 0.0))
+        do = tl.load(columns_of(do_ptr + first, token, head, heads, V, BV), across, 0.0)
         dresidual = dot(rounded, tl.trans(writers))
         if DECAY == PER_HEAD:
             dresidual *= tl.load(vectors + TO_END)[None, :]
@@ -140,8 +154,10 @@ def _walk_backwards(
         if DELTA != ABSENT:
             dresidual = dot(dresidual.to(WORK), tl.load(square_of(inverse_ptr, cell)), dresidual)
         if dresidual_ptr is not None:
-            tl.store(rows_of(dresidual_ptr + first, token, head, heads, V, BV), tl.trans(dresidual.to(WORK)), live)
+            tl.store(columns_of(dresidual_ptr + first, token, head, heads, V, BV), dresidual.to(WORK), across)
 
+        if DECAY != PER_CHANNEL:
+            do = laid_out_like(do, dresidual, count)
         if DECAY == PER_HEAD:
             from_start = tl.load(vectors + FROM_START)[None, :]
             do = (scale * from_start * do).to(WORK)

@@ -26,6 +26,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None = None) -> tl.tensor:
 
 
 @triton.jit
+def laid_out_like(x: tl.tensor, product: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """x, given a positive count. Triton then keeps it in the product's layout alone, and not in two."""
+    return tl.where(count > 0, x, product.to(x.dtype))
+
+
+@triton.jit
 def locate_sequence(
     bounds_ptr: tl.tensor | None, sequence: tl.tensor, length: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -67,6 +73,15 @@ def rows_of(
 ) -> tl.tensor:
     """Pointers to the first BLOCK channels of a chunk of one head, in a [tokens, heads, WIDTH] tensor."""
     inside = tl.arange(0, CHUNK)[:, None] * (heads * WIDTH) + tl.arange(0, BLOCK)[None, :]
+    return ptr + (token * heads + head) * WIDTH + inside
+
+
+@triton.jit
+def columns_of(
+    ptr: tl.tensor, token: tl.tensor, head: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The same, transposed. Triton prefetches such a load, but not one that is transposed afterwards."""
+    inside = tl.arange(0, BLOCK)[:, None] + tl.arange(0, CHUNK)[None, :] * (heads * WIDTH)
     return ptr + (token * heads + head) * WIDTH + inside
 
 

@@ -38,7 +38,18 @@ def scan_options(x: Operands, walks: int) -> Options:
     return {"BV": 128 if wide else 64, "STAGES": stages, "num_warps": 8 if wide else 4}
 
 
+def decay_options(x: Operands) -> Options:
+    return {"BK": 32 if x.q.dtype == torch.float32 else 64, "num_warps": 4}
+
+
+def value_options(x: Operands) -> Options:
+    return {"BV": 32 if x.q.dtype == torch.float32 else min(x.V, 128), "num_warps": 4, "num_stages": 1}
+
+
 def gradient_options(x: Operands) -> Options:
-    if x.q.dtype == torch.float32 or x.V > 128 or not capacity(x.q.device)[1]:
+    if x.q.dtype == torch.float32:
         return {"BK": 32, "BV": 32, "num_warps": 4, "num_stages": 1}
-    return {"BK": 32, "BV": x.V, "num_warps": 4, "num_stages": 1 if x.decay == PER_CHANNEL.value else 2}
+    # ptxas 12.8, which Triton 3.6 uses for Hopper, miscompiles BK = 32 with BV = 64: it never sets a descriptor.
+    if x.V != 128 or not capacity(x.q.device)[1]:
+        return {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 1}
+    return {"BK": 32, "BV": 128, "num_warps": 4, "num_stages": 1 if x.decay == PER_CHANNEL.value else 3}
