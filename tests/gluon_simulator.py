@@ -1,0 +1,169 @@
+"""Runs Gluon kernels on the CPU in tilelens's simulator, with what that lacks or gets wrong put right.
+
+tilelens executes the kernel's own Python through Gluon's front end. Shared and tensor memory, their views,
+the products, mbarriers and all arithmetic on registers are its own. This adapter supplies:
+
+- bf16: conversions that round to nearest even, and the operands of products as numbers rather than bits;
+- TMA copies that address memory by the descriptor's shape and strides, not by those of the tensor behind it;
+- calls of `gluon.jit` helpers, `static_range`, `sum`, and constexpr parameters under postponed annotations;
+- the register layouts of loads and elementwise results, which have no effect on any number;
+- NaN in fresh shared and tensor memory, where tilelens has zeros;
+- an error for a wait that would never end, where tilelens hangs.
+"""
+
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import triton
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonJITFunction
+from triton.runtime.interpreter import TensorHandle
+
+from kgen_guard.emulator.formats import storage_type, stored, values
+from kgen_guard.emulator.launch import emulated_launches
+
+if triton.__version__.startswith("3.6."):
+    pytest.skip("tilelens does not import on Triton 3.6", allow_module_level=True)
+
+# The front end first. Left to itself, tilelens imports it during a launch and so forgets which program is running.
+import_module("tilelens.core.frontend.gluon")
+tilelens = import_module("tilelens.core.simulation.gluon")
+
+
+def number(scalar):
+    """A scalar of the kernel or a constant, as an int."""
+    scalar = getattr(scalar, "handle", scalar)
+    return int(scalar.data.item() if isinstance(scalar, TensorHandle) else scalar)
+
+
+def _laid_out(data, dtype, layout):
+    return TensorHandle(data, dtype, {"gluon.layout": layout})
+
+
+def _in_fp32(operand):
+    return TensorHandle(values(operand).astype(np.float32), gl.float32)
+
+
+class Descriptor(tilelens.TensorDescriptor):
+    """A copy reads zeros outside the descriptor's shape, and writes nothing there."""
+
+    def __init__(self, host):
+        super().__init__(host.base, host.shape, host.strides, host.block_shape, host.layout, host.padding)
+        cells = host.base.as_strided(host.shape, host.strides).view(torch.uint8).numpy()
+        self.cells = cells.view(storage_type(self.dtype))
+
+    @property
+    def block_shape(self):
+        """A list, as in the compiler."""
+        return list(self._block_shape)
+
+    @block_shape.setter
+    def block_shape(self, sizes):
+        self._block_shape = sizes
+
+    def _overlap(self, at):
+        """The part of a block that lies inside, as slices of the tensor and as slices of the block."""
+        outer, inner = [], []
+        for start, size, limit in zip(map(number, at), self.block_shape, self.shape, strict=True):
+            first, last = np.clip((start, start + size), 0, limit)
+            outer.append(slice(first, last))
+            inner.append(slice(first - start, last - start))
+        return tuple(outer), tuple(inner)
+
+    def load_block(self, at):
+        outer, inner = self._overlap(at)
+        block = np.zeros(self.block_shape, self.cells.dtype)
+        block[inner] = self.cells[outer]
+        return block
+
+    def store_block(self, at, block):
+        outer, inner = self._overlap(at)
+        self.cells[outer] = block[inner]
+
+
+class Simulator(tilelens.Builder):
+    """Each product and copy completes as it is issued."""
+
+    def program(self, kernel, arguments):
+        kernel.fn(**arguments)
+
+    def _layout_from_source(self, source, args):
+        """Where tilelens finds no layout for a result, any operand's will do."""
+        operands = (arg.attr.get("gluon.layout") for arg in args if isinstance(arg, TensorHandle))
+        layouts = (super()._layout_from_source(source, args), *operands)
+        return next((x for x in layouts if x is not None and not isinstance(x, gl.AutoLayout)), layouts[0])
+
+    def cast_impl(self, source, target):
+        if gl.bfloat16 not in (source.dtype.scalar, target.scalar):
+            return super().cast_impl(source, target)
+        return TensorHandle(stored(values(source), target.scalar), target.scalar)
+
+    def binary_op(self, left, right, op):
+        if left.dtype.scalar == gl.bfloat16:
+            raise NotImplementedError("tilelens would compute with the bits of these bf16 values")
+        return super().binary_op(left, right, op)
+
+    def create_tcgen05_mma(self, a, b, *rest):
+        return super().create_tcgen05_mma(_in_fp32(a), _in_fp32(b), *rest)
+
+    def create_warpgroup_mma(self, a, b, *rest):
+        return super().create_warpgroup_mma(_in_fp32(a), _in_fp32(b), *rest)
+
+    def create_local_alloc(self, kind, value=None):
+        return self._fresh(super().create_local_alloc(kind, value), value)
+
+    def create_tmem_alloc(self, kind, value=None):
+        return self._fresh(super().create_tmem_alloc(kind, value), value)
+
+    def _fresh(self, memory, value):
+        if value is None:
+            memory.data.view(np.uint8).fill(0xFF)
+        return memory
+
+    def create_local_load(self, kind, tile):
+        return _laid_out(super().create_local_load(kind, tile).data, tile.dtype, kind.gluon_layout)
+
+    def create_tmem_load(self, kind, room):
+        return _laid_out(super().create_tmem_load(kind, room).data, room.dtype, kind.gluon_layout)
+
+    def create_mbarrier_wait(self, barrier, phase, wanted, *_):
+        state = self._barrier_state(barrier)
+        if number(wanted) and not (state.ready and state.phase == number(phase) & 1):
+            raise RuntimeError("this wait would never end")
+
+
+def _sum(x, axis):
+    layout = x.type.layout if isinstance(x.type.layout, gl.AutoLayout) else gl.SliceLayout(axis, x.type.layout)
+    total = x.handle.data.sum(axis)
+    assert x.dtype == gl.float32
+    return gl.tensor(_laid_out(total, x.dtype, layout), gl.distributed_type(x.dtype, list(total.shape), layout))
+
+
+@contextmanager
+def simulated_launches(simulator):
+    """Gluon kernels that are launched meanwhile run in `simulator`, and Triton kernels in the emulator."""
+
+    def run(kernel, *args, grid, warmup, **options):
+        interpreted = tilelens.GluonInterpretedFunction(kernel.fn, kernel.arg_names)
+        interpreted.constexprs = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
+        interpreted.fn = lambda **arguments: simulator.program(kernel, arguments)
+        named = {name: value for name, value in options.items() if name in kernel.arg_names}
+        interpreted._call_args = lambda given, _: kernel.signature.bind(*given, **named).arguments
+        with ExitStack() as stack, np.errstate(all="ignore"):
+            for owner, name, value in (
+                (tilelens, "gluon_builder", simulator),
+                (tilelens, "gluon_semantic", tilelens.GluonSemantic(simulator)),
+                (tilelens, "_descriptor_from_host", Descriptor),
+                (GluonJITFunction, "__call__", lambda helper, *args, **kwargs: helper.fn(*args, **kwargs)),
+                (gl, "static_range", range),
+                (gl, "sum", _sum),
+            ):
+                stack.enter_context(patch.object(owner, name, value))
+            interpreted.run(*args, grid=grid)
+
+    with emulated_launches(), patch.object(GluonJITFunction, "run", run):
+        yield
