@@ -23,14 +23,15 @@ def _share(layout, memory):
 
 
 class Recorder(Simulator):
-    """`traces` has the events of each program that has run."""
+    """`traces` has the events of each program that has run, and `kernels` its kernel's name."""
 
     def __init__(self):
         super().__init__()
-        self.traces = []
+        self.traces, self.kernels = [], []
 
     def program(self, kernel, arguments):
         self.traces.append([])
+        self.kernels.append(kernel.fn.__name__)
         self._body, self._allocations, self._regions = kernel.fn.__code__, [], {}
         super().program(kernel, arguments)
 

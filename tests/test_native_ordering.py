@@ -17,14 +17,17 @@ from kgen_guard.reference_kernels.native import matrix
 # Each kernel with and without the delta rule. Four steps bring each mbarrier to each parity twice.
 MEMBERS = ("gdn", "ssd", "kda", "gla")
 VARIANTS = [(member, width, tmem) for member in MEMBERS for width in (128, 64) for tmem in (True, False)]
+VARIANTS += [(*variant, walk) for variant in VARIANTS if variant[0] in MEMBERS[:2] and variant[1] == 128
+             for walk in ("forwards", "backwards")]  # fmt: skip
 
 
-def record(member, width, tmem):
+def record(member, width, tmem, walk=None):
+    """The fused kernel's trace, or a walk's. Four steps take a walk round its ring of tiles."""
     recorder = Recorder()
     with simulated_launches(recorder):
-        Case(member, width).backward(tmem)
-    (trace,) = recorder.traces
-    return trace
+        Case(member, width, length=5 * 64 if walk == "backwards" else 4 * 64 - 9).backward(tmem)
+    wanted = "walk" if walk else "reverse"
+    return [trace for trace, name in zip(recorder.traces, recorder.kernels, strict=True) if wanted in name][-1]
 
 
 @cache
@@ -32,7 +35,7 @@ def recorded(variant):
     return Dependences(record(*variant))
 
 
-@pytest.fixture(params=VARIANTS, ids=lambda variant: "{}-{}-tmem={}".format(*variant))
+@pytest.fixture(params=VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
 def program(request):
     return recorded(request.param)
 
@@ -56,7 +59,7 @@ def test_the_kernels_are_free_of_hazards(program):
 def test_every_product_and_copy_is_waited_for_before_its_memory_is_used_again(program):
     """And with those waits taken away, the checker names that very operation."""
     trace = program.trace
-    assert program.find("tcgen05", "wgmma") and program.find("copy_in") and program.find("copy_out")
+    assert program.find("tcgen05", "wgmma") and program.find("copy_in")
     for operation in program.find(*ASYNCHRONOUS):
         waits = program.timely_waits(operation)
         assert waits, trace[operation]

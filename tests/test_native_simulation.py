@@ -55,7 +55,8 @@ def check(case, tmem):
     with simulated_launches(recorder):
         errors = errors_of(case, case.backward(tmem))
     assert all(error < RELATIVE_L2[case.dtype] for error in errors.values()), errors
-    assert len(recorder.traces) == case.batch * case.heads * -(-case.length // (64 * case.every))
+    fused = [name for name in recorder.kernels if name.startswith("reverse")]
+    assert len(fused) == case.batch * case.heads * -(-case.length // (64 * case.every))
     for trace in recorder.traces:
         assert {event.kind for event in trace} & {"tcgen05", "wgmma"} == {"tcgen05" if tmem else "wgmma"}
         assert not hazards(trace)

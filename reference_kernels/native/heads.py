@@ -174,7 +174,8 @@ def reverse_heads(
             dreaders = from_start * result(holding, 2, phase, WIDE, TMEM)
             put_row_sums(sums + HELD, dreaders * keys)
         dk = to_end * result(writing, 1, phase, WIDE, TMEM)
-        tma.store_wait(0)
+        if DELTA:
+            tma.store_wait(0)
         publish()
         fetch_states(has_states, more, states, (sequence, sooner, own), cell - heads, W)
         put_row_sums(sums + WRITES, dk * keys)

@@ -1,8 +1,9 @@
-"""Launches the native reverse pass, after the Triton scan that recomputes the states."""
+"""Launches the native reverse pass."""
 
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from kgen_guard.reference_kernels.native.heads import reverse_heads
 from kgen_guard.reference_kernels.native.matrix import layouts_of
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
+from kgen_guard.reference_kernels.native.walks import walk_heads
 from kgen_guard.reference_kernels.recurrence.operands import Operands
 from kgen_guard.reference_kernels.recurrence.passes import Decayed, Gradients, Parts, finish_channels, optional, scan
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL
@@ -23,12 +25,21 @@ from kgen_guard.reference_kernels.recurrence.tuning import capacity
 _CUTTING_COST = 0.2
 
 
+
+class _Plan(NamedTuple):
+    tmem: bool
+    every: int
+    programs: int
+    starts: Tensor | None
+    """Each segment's dstate, if sequences are cut."""
+
+
 @cache
 def segment_length(streams: int, chunks: int, processors: int) -> int:
     """Chunks in a segment. With few sequences and heads, only segments can fill the chip."""
 
     def cost(every: int) -> float:
-        cutting = 0 if every == chunks else _CUTTING_COST * chunks * -(-streams // processors)
+        cutting = 0 if every == chunks else _CUTTING_COST * chunks * (-(-4 * streams // processors) - 0.5)
         return -(-streams * -(-chunks // every) // processors) * (every + 1) + cutting
 
     return min({-(-chunks // segments) for segments in range(1, min(chunks, processors) + 1)}, key=cost)
@@ -42,44 +53,65 @@ def native_reverse(
     tmem = torch.cuda.get_device_capability(do.device)[0] == 10 if tmem is None else tmem
     streams, chunks = x.sequences * x.heads, -(-x.length // CHUNK.value)
     every = min(every or segment_length(streams, chunks, capacity(do.device)[0]), chunks)
-    programs, units = streams * -(-chunks // every), None
+    programs = streams * -(-chunks // every)
+    starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
+    if x.decay == PER_CHANNEL.value:
+        _channels(x, decayed, parts, do, dfinal, out, _Plan(tmem, every, programs, starts))
+    else:
+        _heads(x, parts, do, dfinal, out, _Plan(tmem, every, programs, starts))
+
+
+def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients, plan: _Plan) -> None:
+    units, vectors, size, width = None, parts[2], CHUNK.value, x.K
     if do.dtype == torch.float16:
         x, do, dfinal, units = in_units(x, do, dfinal)
+    states, updates = do.new_empty(x.cells, width, width), x.v if x.b is None else torch.empty_like(do)
+    q, k, squares, delta = _tokens(x.q), _tokens(x.k), _squares(x, parts), int(x.b is not None)
 
-    starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
-    states, updates = scan(x, decayed, parts, do, dfinal, starts, None, None, every)
-    ends = (*optional(dfinal if starts is None else starts, parts), *optional(out.dh0, parts))
-    scores, inverse, vectors = parts
-    squares = [_matrices(t, x.cells, CHUNK.value) for t in (scores, scores if inverse is None else inverse)]
-    constants = (x.K, int(x.b is not None), tmem, *_layouts(x.K, tmem))
+    streams, split = x.sequences * x.heads, plan.starts is not None
+    block = size if split or 2 * streams <= capacity(do.device)[0] else width
+    walk_heads[((1 + split) * streams * width // block,)](
+        q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
+        _matrices(states, x.cells, width, block), _tokens(updates, block), vectors, plan.starts,
+        *optional(x.initial, parts), *optional(dfinal, parts), x.scale, streams, x.length, x.heads, x.group, plan.every,
+        width, block, delta, plan.tmem, *_layouts(width, plan.tmem, (size, block), (block, width)),
+        num_warps=width // 16,
+    )  # fmt: skip
 
-    if x.decay == PER_CHANNEL.value:
-        queries, readers, writers, whole = decayed[:4]
-        dresidual = out.dv if x.b is None else torch.empty_like(do)
-        products = vectors.new_empty(x.cells, 3 * CHUNK.value + 1, x.K)
-        reverse_channels[(programs,)](
-            *map(_tokens, (queries, writers if readers is None else readers, writers, do, updates)),
-            _matrices(states, x.cells, x.K), *squares, _tokens(dresidual), whole, products, *ends,
-            x.length, x.heads, every, *constants[:-2], num_warps=x.K // 16,
-        )  # fmt: skip
-        finish_channels(x, decayed, vectors, do, products, None, updates, dresidual, out)
-        return
     sums = vectors.new_empty(x.cells, SUMS.value)
-    reverse_heads[(programs,)](
-        *map(_tokens, (x.q, x.k, x.v, do, updates)), _matrices(states, x.cells, x.K), *squares,
-        *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units, *ends,
-        x.scale, x.length, x.heads, x.group, every, *constants, num_warps=x.K // 16,
+    reverse_heads[(plan.programs,)](
+        q, k, *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
+        *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units,
+        *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
+        x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
+        *_layouts(width, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
     )  # fmt: skip
     if out.dg is not None:
-        gate_gradients[(x.cells,)](sums, vectors, units, out.dg, out.db, x.length, x.heads, x.K, num_warps=2)
+        gate_gradients[(x.cells,)](sums, vectors, units, out.dg, out.db, x.length, x.heads, width, num_warps=2)
+
+
+def _channels(
+    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients, plan: _Plan
+) -> None:
+    if do.dtype != torch.bfloat16:
+        raise ValueError("decay for each channel needs the range of bfloat16")
+    states, updates = scan(x, decayed, parts, do, dfinal, plan.starts, None, None, plan.every)
+    queries, readers, writers, whole = decayed[:4]
+    dresidual, size, width = out.dv if x.b is None else torch.empty_like(do), CHUNK.value, x.K
+    products = parts[2].new_empty(x.cells, 3 * size + 1, width)
+    reverse_channels[(plan.programs,)](
+        *map(_tokens, (queries, writers if readers is None else readers, writers, do, updates)),
+        _matrices(states, x.cells, width), *_squares(x, parts), _tokens(dresidual), whole, products,
+        *optional(dfinal if plan.starts is None else plan.starts, parts), *optional(out.dh0, parts),
+        x.length, x.heads, plan.every, width, int(x.b is not None), plan.tmem,
+        *_layouts(width, plan.tmem, (size, width), (width, width)), num_warps=width // 16,
+    )  # fmt: skip
+    finish_channels(x, decayed, parts[2], do, products, None, updates, dresidual, out)
 
 
 @cache
-def _layouts(width: int, tmem: bool) -> tuple[object, ...]:
-    """Of the wide, state and square accumulators."""
-    size = CHUNK.value
-    shapes = ((size, width), (width, width), (size, size))
-    return tuple(layout for shape in shapes for layout in layouts_of(*shape, width // 16, tmem))
+def _layouts(width: int, tmem: bool, *accumulators: tuple[int, int]) -> tuple[object, ...]:
+    return tuple(layout for shape in accumulators for layout in layouts_of(*shape, width // 16, tmem))
 
 
 @cache
@@ -87,11 +119,16 @@ def _swizzled(rank: int) -> object:
     return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
 
 
-def _tokens(x: Tensor) -> TensorDescriptor:
+def _tokens(x: Tensor, block: int | None = None) -> TensorDescriptor:
     batch, length, heads, width = x.shape
-    row = heads * width
-    return TensorDescriptor(x, [batch, length, row], [length * row, row, 1], [1, CHUNK.value, width], _swizzled(3))
+    row, tile = heads * width, [1, CHUNK.value, block or width]
+    return TensorDescriptor(x, [batch, length, row], [length * row, row, 1], tile, _swizzled(3))
 
 
-def _matrices(x: Tensor, count: int, size: int) -> TensorDescriptor:
-    return TensorDescriptor(x, [count * size, size], [size, 1], [size, size], _swizzled(2))
+def _matrices(x: Tensor, count: int, size: int, rows: int | None = None) -> TensorDescriptor:
+    return TensorDescriptor(x, [count * size, size], [size, 1], [rows or size, size], _swizzled(2))
+
+
+def _squares(x: Operands, parts: Parts) -> list[TensorDescriptor]:
+    """scores and inverse. Without a delta rule, the second is never read."""
+    return [_matrices(parts[0] if square is None else square, x.cells, CHUNK.value) for square in parts[:2]]

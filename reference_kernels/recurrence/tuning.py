@@ -29,7 +29,7 @@ def prepare_options(x: Operands) -> Options:
 
 def scan_options(x: Operands, walks: int) -> Options:
     if x.q.dtype == torch.float32:
-        return {"BV": 32, "STAGES": 1, "num_warps": 8}
+        return {"BV": 32 if x.K == 64 else 16, "STAGES": 1, "num_warps": 8, "maxnreg": 255}
     processors, roomy = capacity(x.q.device)
     if not roomy or x.K > 128:
         return {"BV": 64, "STAGES": 1, "num_warps": 4}

@@ -1,0 +1,201 @@
+# mypy: disable-error-code="untyped-decorator"
+"""What goes before the fused kernel, where decay is absent or per head.
+
+One program a sequence, head and block of BV value channels. The forward walk recomputes each chunk's state and
+updates. Where sequences are cut into segments, a backward walk in the same launch finds each segment's dstate.
+"""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
+from kgen_guard.reference_kernels.native.staging import fetch, flat, indices, opaque_zero, room_for, turned
+from kgen_guard.reference_kernels.native.versions import barrier, copy_out
+from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, TO_END, VECTORS
+
+AHEAD = gl.constexpr(3)
+"""So many chunks' tiles are in shared memory or on their way."""
+
+
+@gluon.jit
+def _ring_for(source: gl.tensor) -> gl.tensor:
+    return gl.allocate_shared_memory(source.dtype, [AHEAD] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def _gates(vectors_ptr: gl.tensor, cell: gl.tensor, wanted: gl.tensor, WIDE: gl.constexpr, DELTA: gl.constexpr) -> gl.tuple:
+    """from_start, to_end, beta and whole."""
+    vectors, rows = vectors_ptr + cell.to(gl.int64) * VECTORS, indices(CHUNK, 0, WIDE)
+    from_start, to_end = gl.load(vectors + FROM_START + rows, wanted, 0.0), gl.load(vectors + TO_END + rows, wanted, 0.0)
+    beta = gl.load(vectors + BETA + rows, wanted, 0.0) if DELTA else to_end
+    return from_start, to_end, beta, gl.load(vectors + FROM_START + CHUNK - 1, wanted, 0.0)
+
+
+@gluon.jit
+def _fetch_chunk(
+    arrivals: gl.tensor, stage: gl.tensor, wanted: gl.tensor, sources: gl.tuple, rings: gl.tuple, place: gl.tuple,
+    chunk: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr,
+) -> None:  # fmt: skip
+    """Of k, values and inverse, and of q and scores if there are five sources."""
+    sequence, key_channel, value_channel, first_cell, heads = place
+    keys, square = (sequence, chunk * CHUNK, key_channel), ((first_cell + heads * chunk) * CHUNK, 0)
+    values = (sequence, chunk * CHUNK, value_channel)
+    copies = ((sources[0], keys, rings[0].index(stage)), (sources[1], values, rings[1].index(stage)))
+    if DELTA:
+        copies = copies + ((sources[2], square, rings[2].index(stage)),)  # noqa: RUF005
+    BOTH: gl.constexpr = len(sources) // 5
+    if BOTH:
+        copies = copies + ((sources[3], keys, rings[3].index(stage)), (sources[4], square, rings[4].index(stage)))  # noqa: RUF005
+    fetch(arrivals.index(stage), wanted, CHUNK * (W + BV + DELTA * CHUNK + BOTH * (W + CHUNK)), copies)
+
+
+@gluon.jit
+def _recompute(
+    sources: gl.tuple, states_out: gl.tensor, updates_out: gl.tensor, vectors_ptr: gl.tensor, state: gl.tensor,
+    place: gl.tuple, first: gl.tensor, chunks: gl.tensor, for_state: gl.tensor, for_wide: gl.tensor,
+    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, STATE: gl.constexpr,
+) -> None:  # fmt: skip
+    WORK: gl.constexpr = states_out.dtype
+    sequence, _, value_channel, cell, heads = place
+    rings = (_ring_for(sources[0]), _ring_for(sources[1]), _ring_for(sources[2]))
+    rounded_ring, updates_ring = room_for(states_out), room_for(updates_out)
+    spare_ring, decayed_ring = room_for(updates_out), room_for(updates_out)
+    arrivals, done = signals(AHEAD), signals(3)
+    publish()
+    for early in gl.static_range(AHEAD):
+        _fetch_chunk(arrivals, early, early < chunks, sources, rings, place, early, W, BV, DELTA)
+
+    coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
+    for step in range(chunks):
+        phase, lap, zero = step & 1, step // AHEAD, opaque_zero(step)
+        stage = step - lap * AHEAD
+        k, v, inverse = flat(rings[0].index(stage)), flat(rings[1].index(stage)), rings[2].index(stage)
+        rounded, updates_tile = rounded_ring.index(zero), updates_ring.index(zero)
+        spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
+        from_start, to_end, beta, whole = coming
+        coming = _gates(vectors_ptr, cell + heads, step + 1 < chunks, WIDE, DELTA)
+
+        rounded.store(state.to(WORK))
+        mbarrier.wait(arrivals.index(stage), lap & 1)
+        publish()
+        copy_out(states_out, (cell * W + first, 0), rounded)
+        if DELTA:
+            holding = issue(for_wide, done.index(0), None, (k, turned(rounded)), TMEM)
+        updates = v.load(WIDE).to(gl.float32)
+        if DELTA:
+            residual = beta * (updates - from_start * result(holding, 0, phase, WIDE, TMEM))
+            spare.store(residual.to(WORK))
+            tma.store_wait(1)
+            publish()
+            updates = result(issue(for_wide, done.index(1), residual, (inverse, spare), TMEM), 0, phase, WIDE, TMEM)
+            flat(updates_tile).store(updates.to(WORK))
+        decayed.store((to_end * updates).to(WORK))
+        publish()
+        if DELTA:
+            copy_out(updates_out, (sequence, step * CHUNK, value_channel), updates_tile)
+        writing = issue(for_state, done.index(2), whole * state, (turned(decayed), k), TMEM)
+        state = result(writing, 0, phase, STATE, TMEM)
+        tma.store_wait(DELTA)
+        barrier()
+        _fetch_chunk(arrivals, stage, chunks > step + AHEAD, sources, rings, place, step + AHEAD, W, BV, DELTA)
+        cell += heads
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _cut(
+    sources: gl.tuple, starts: gl.tensor, vectors_ptr: gl.tensor, dstate: gl.tensor, scale: gl.tensor,
+    place: gl.tuple, chunks: gl.tensor, every: gl.tensor, for_state: gl.tensor, first: gl.tensor, second: gl.tensor,
+    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, STATE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Writes dstate at the end of each segment, the last segment first. It need not enter the first."""
+    WORK: gl.constexpr = sources[0].dtype
+    heads, steps = place[4], (chunks - 1) // every * every
+    cell = place[3] + (chunks - 1) * heads
+    rings = (
+        _ring_for(sources[0]), _ring_for(sources[1]), _ring_for(sources[2]), _ring_for(sources[3]),
+        _ring_for(sources[4]),
+    )  # fmt: skip
+    rounded_ring = gl.allocate_shared_memory(WORK, [1, BV, W], sources[2].layout)
+    spare_ring, decayed_ring, solved_ring = room_for(sources[1]), room_for(sources[1]), room_for(sources[1])
+    arrivals, done = signals(AHEAD), signals(5)
+    publish()
+    for early in gl.static_range(AHEAD):
+        _fetch_chunk(arrivals, early, early < steps, sources, rings, place, chunks - 1 - early, W, BV, DELTA)
+
+    tile = indices(BV, 0, STATE) * W + indices(W, 1, STATE)
+    gl.store(starts + tile, dstate)
+    coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
+    for step in range(steps):
+        phase, lap, zero = step & 1, step // AHEAD, opaque_zero(step)
+        stage = step - lap * AHEAD
+        k, do, inverse = flat(rings[0].index(stage)), flat(rings[1].index(stage)), rings[2].index(stage)
+        q, scores, rounded = flat(rings[3].index(stage)), rings[4].index(stage), rounded_ring.index(zero)
+        spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
+        from_start, to_end, beta, whole = coming
+        cell -= heads
+        coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
+
+        rounded.store(dstate.to(WORK))
+        mbarrier.wait(arrivals.index(stage), lap & 1)
+        publish()
+        if DELTA:
+            by_state = issue(second, done.index(0), None, (k, turned(rounded)), TMEM)
+            by_outputs = issue(first, done.index(1), None, (turned(scores), do), TMEM)
+        decayed.store((scale * from_start * do.load(WIDE)).to(WORK))
+        if DELTA:
+            dresidual = to_end * result(by_state, 1, phase, WIDE, TMEM) + result(by_outputs, 0, phase, WIDE, TMEM)
+            spare.store(dresidual.to(WORK))
+        publish()
+        if DELTA:
+            solving = issue(first, done.index(2), dresidual, (turned(inverse), spare), TMEM)
+        passing = issue(for_state, done.index(3), whole * dstate, (turned(decayed), q), TMEM)
+        if DELTA:
+            solved = flat(solved_ring.index(zero))
+            solved.store((-beta * from_start * result(solving, 1, phase, WIDE, TMEM)).to(WORK))
+        dstate = result(passing, 0, phase, STATE, TMEM)
+        if DELTA:
+            publish()
+            dstate = result(issue(for_state, done.index(4), dstate, (turned(solved), k), TMEM), 0, phase, STATE, TMEM)
+        barrier()
+        sooner = chunks - 1 - step - AHEAD
+        _fetch_chunk(arrivals, stage, steps > step + AHEAD, sources, rings, place, sooner, W, BV, DELTA)
+        if (step + 1) % every == 0:
+            gl.store(starts + ((step + 1) // every * (W * W) + tile), dstate)
+
+
+@gluon.jit(do_not_specialize=["has_initial", "has_dfinal", "streams", "length", "heads", "group", "every"])
+def walk_heads(
+    q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, do_in: gl.tensor, scores_in: gl.tensor, inverse_in: gl.tensor,
+    states_out: gl.tensor, updates_out: gl.tensor, vectors_ptr: gl.tensor, starts_ptr: gl.tensor | None,
+    initial_ptr: gl.tensor, has_initial: gl.tensor, dfinal_ptr: gl.tensor, has_dfinal: gl.tensor,
+    scale: gl.tensor, streams: gl.tensor, length: gl.tensor, heads: gl.tensor, group: gl.tensor, every: gl.tensor,
+    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr,
+    WIDE: gl.constexpr, WIDE_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
+) -> None:  # fmt: skip
+    """Without a starts_ptr there is no backward walk, and q_in and do_in may be None."""
+    stream, first = gl.program_id(0) // (W // BV) % streams, gl.program_id(0) % (W // BV) * BV
+    sequence, head, chunks = stream // heads, stream % heads, (length - 1) // CHUNK + 1
+    place = (sequence, head // group * W, head * W + first, sequence * chunks * heads + head, heads)
+    outer = stream.to(gl.int64) * (W * W) + (first + indices(BV, 0, STATE) + indices(W, 1, STATE) * W)
+
+    # The plan of tensor memory.
+    for_state = accumulator(BV, W, STATE, STATE_MEMORY, TMEM)
+    for_wide, second = accumulator(CHUNK, BV, WIDE, WIDE_MEMORY, TMEM), accumulator(CHUNK, BV, WIDE, WIDE_MEMORY, TMEM)
+
+    if gl.program_id(0) < streams * (W // BV):
+        state = gl.load(initial_ptr + outer, has_initial != 0, 0.0)
+        _recompute(
+            (k_in, v_in, inverse_in), states_out, updates_out, vectors_ptr, state, place, first, chunks,
+            for_state, for_wide, W, BV, DELTA, TMEM, WIDE, STATE,
+        )  # fmt: skip
+    elif starts_ptr is not None:
+        dstate = gl.load(dfinal_ptr + outer, has_dfinal != 0, 0.0)
+        starts = starts_ptr + (stream.to(gl.int64) * ((chunks - 1) // every + 1) * W + first) * W
+        _cut(
+            (k_in, do_in, inverse_in, q_in, scores_in), starts, vectors_ptr, dstate, scale, place, chunks, every,
+            for_state, for_wide, second, W, BV, DELTA, TMEM, WIDE, STATE,
+        )  # fmt: skip
