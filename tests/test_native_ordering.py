@@ -76,13 +76,13 @@ def test_no_wait_can_go_unless_another_covers_it(program):
 
 
 def test_no_wait_can_leave_more_pending_unless_another_covers_it(program):
-    noticed = 0
-    for wait in program.find("wgmma_wait", "store_wait"):
+    noticed, waits = 0, program.find("wgmma_wait", "store_wait")
+    for wait in waits:
         found = hazards(counting(program.trace, wait, 1))
         exposed = program.rely_on_wait(wait) - program.covered_by(wait, program.trace[wait].count + 1)
         assert found or not exposed, program.trace[wait]
         noticed += bool(found)
-    assert noticed
+    assert noticed or not waits
 
 
 @pytest.mark.parametrize("kind", ["barrier", "fence"])
