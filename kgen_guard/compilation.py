@@ -45,6 +45,11 @@ def _binder(kernel: Any, chip: Chip) -> Any:
     return create_function_from_signature(kernel.signature, kernel.params, _backend(chip))
 
 
+def _holds_memory(argument: Any) -> bool:
+    """Whether it is a tensor, or a descriptor of one."""
+    return hasattr(argument, "data_ptr") or hasattr(getattr(argument, "base", None), "data_ptr")
+
+
 @dataclass
 class Specialisation:
     """One launch's arguments, bound to a kernel and typed exactly as they would be on `chip`."""
@@ -75,7 +80,7 @@ class Specialisation:
         """Compiling needs only the types, and a waiting job should not keep gigabytes alive."""
 
         def light(values: dict[str, Any]) -> dict[str, Any]:
-            return {name: None if hasattr(value, "data_ptr") else value for name, value in values.items()}
+            return {name: None if _holds_memory(value) else value for name, value in values.items()}
 
         return replace(self, arguments=light(self.arguments), keywords=light(self.keywords))
 

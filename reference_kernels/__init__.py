@@ -61,6 +61,12 @@ def gold_source(op_name: str) -> str:
     return excerpt(Path(__file__).parent / f"{_MODULES[op_name]}.py", op_name)
 
 
+def native_source(op_name: str) -> str:
+    """A candidate for a recurrence's backward that runs the native kernel, and refuses what that does not take."""
+    text = excerpt(Path(__file__).parent / "native/candidate.py", "natively", op_name)
+    return f"{text}\n\n{op_name} = natively({op_name})\n"
+
+
 def __getattr__(name: str) -> object:
     """Load on first use, so that reading a kernel's source does not import torch."""
     if name not in __all__:

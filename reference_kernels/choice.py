@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+
+from kgen_guard.reference_kernels import probation
+from kgen_guard.reference_kernels.native.scope import out_of_scope
+from kgen_guard.reference_kernels.variants import Variant
 
 BACKENDS = ("auto", "triton", "native")
 
@@ -29,6 +35,7 @@ def choose_backend(
 ) -> Choice:
     """What the backward would use for such tensors. For GDN-2, give b as `beta`.
 
+    On Blackwell, the first call that would choose a native variant waits for its check against the oracle.
     Raises ValueError if `backend` is unknown, or is "native" and cannot serve them.
     """
     if backend not in BACKENDS:
@@ -37,10 +44,13 @@ def choose_backend(
         return Choice("triton", "it was asked for")
     obstacle = _obstacle(q, v, g, beta, cu_seqlens)
     if backend == "native":
-        if obstacle:
+        if obstacle := obstacle or _failed_probation(q, v, g, beta):
             raise ValueError(f"backend='native' cannot serve this call: {obstacle}")
         return Choice("native", "it was asked for")
     if reason := obstacle or _drawback(q, v, g):
+        return Choice("triton", reason)
+    if reason := _failed_probation(q, v, g, beta):
+        _warn_once(reason)
         return Choice("triton", reason)
     return Choice("native", "the fused kernel is the fastest for these inputs")
 
@@ -51,19 +61,26 @@ def _major(device: torch.device) -> int:
 
 
 def _obstacle(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None) -> str | None:
-    if q.ndim != 4 or v.ndim != 4:
-        return "q and v must have four axes"
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"the native kernel takes bfloat16 and float16, not {q.dtype}"
-    if q.dtype == torch.float16 and (beta is None or g is None or g.ndim == 4):
-        return "in float16 the native kernel takes only GDN, whose state and decays stay in range"
-    if max(q.shape[3], v.shape[3]) > 128:
-        return "the native kernel takes head sizes up to 128"
+    if obstacle := out_of_scope(q, v, g, beta):
+        return obstacle
     if cu_seqlens is not None:
         return "the native kernel does not take packed sequences"
+    if triton.knobs.runtime.interpret:
+        return "Triton's interpreter (TRITON_INTERPRET=1) cannot run the native kernel"
     if _major(q.device) not in (9, 10):
         return "the native kernel needs a GPU of compute capability 9 (Hopper) or 10 (Blackwell)"
     return None
+
+
+def _failed_probation(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
+    if _major(q.device) == 10 and (fault := probation.fault(Variant.of(q, v, g, beta), q.device)):
+        return f"the native kernel failed its check on {q.device}: {fault}"
+    return None
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"kgen-guard uses its Triton kernels, since {reason}", RuntimeWarning, stacklevel=3)
 
 
 def _drawback(q: Tensor, v: Tensor, g: Tensor | None) -> str | None:

@@ -6,14 +6,16 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import triton
 from torch import Tensor
 
 from kgen_guard.reference_kernels.choice import choose_backend
-from kgen_guard.reference_kernels.recurrence import members, passes
-from kgen_guard.reference_kernels.recurrence.operands import empty_saved as empty_saved
+from kgen_guard.reference_kernels.recurrence import members, operands, passes
+
+_Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
 
 def launching(x: Tensor) -> AbstractContextManager[None]:
@@ -25,10 +27,32 @@ def launching(x: Tensor) -> AbstractContextManager[None]:
     return emulated_launches()
 
 
+def _must_widen(*tokens: Tensor) -> bool:
+    """Triton's own interpreter computes on bfloat16's raw bits. Mixed dtypes are left for the passes to refuse."""
+    return all(x.dtype == torch.bfloat16 for x in tokens) and bool(triton.knobs.runtime.interpret)
+
+
+def _wide(x: _Operand) -> _Operand:
+    return x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x
+
+
+def _like(x: _Operand, like: Tensor | None) -> _Operand:
+    return x if x is None or like is None else x.to(like.dtype)
+
+
+def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    """Shaped like the last result of `forward`."""
+    return operands.empty_saved(_wide(q) if _must_widen(q) else q, v, b, cu_seqlens)
+
+
 def forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
     scale: float, initial_state: Tensor | None, cu_seqlens: Tensor | None, want_final: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    if _must_widen(q, k, v):
+        wide = (_wide(q), _wide(k), _wide(v), g, _wide(b), _wide(w))
+        o, final, saved = forward(*wide, scale, initial_state, cu_seqlens, want_final)
+        return _like(o, v), final, saved
     with launching(q):
         return passes.forward(q, k, v, g, b, w, scale, initial_state, cu_seqlens, want_final)
 
@@ -39,6 +63,10 @@ def backward(
     backend: str = "auto",
 ) -> passes.Gradients:  # fmt: skip
     reverse = _reverse_for(q, v, g, b, cu_seqlens, backend)
+    if _must_widen(q, k, v, do):
+        wide = (_wide(q), _wide(k), _wide(v), g, _wide(b), _wide(w), _wide(do))
+        dq, dk, dv, dg, db, dw, dh0 = backward(*wide, scale, initial_state, dht, cu_seqlens, saved, "triton")
+        return passes.Gradients(_like(dq, q), _like(dk, k), _like(dv, v), dg, _like(db, b), _like(dw, w), dh0)
     with launching(q):
         return passes.backward(q, k, v, g, b, w, do, scale, initial_state, dht, cu_seqlens, saved, reverse)
 
@@ -63,6 +91,11 @@ def _with_backend(member: Callable[..., members.Results]) -> Callable[..., membe
         given = public.bind(*args, **kwargs).arguments
         q, gate, backend = given["q"], given.get("beta", given.get("b")), given.pop("backend", "auto")
         reverse = _reverse_for(q, given["v"], given.get("g"), gate, None, backend)
+        if _must_widen(q, given["k"], given["v"], given["do"]):
+            inputs = [given[name] for name in ("q", "k", "v", "g", "beta", "b", "w") if name in given]
+            wide = {name: _wide(given[name]) for name in ("q", "k", "v", "beta", "b", "w", "do") if name in given}
+            *gradients, dh0 = member(**given | wide)
+            return *map(_like, gradients, inputs), dh0
         with launching(q):
             return member(**given, reverse=reverse)
 
@@ -83,5 +116,8 @@ def gdn_forward(
     scale: float | None = None, initial_state: Tensor | None = None,
 ) -> members.Results:  # fmt: skip
     """(o, final_state) of Gated DeltaNet."""
+    if _must_widen(q, k, v):
+        o, final = gdn_forward(_wide(q), _wide(k), _wide(v), g, _wide(beta), scale, initial_state)
+        return _like(o, v), final
     with launching(q):
         return members.gdn_forward(q, k, v, g, beta, scale, initial_state)

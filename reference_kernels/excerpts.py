@@ -12,14 +12,14 @@ _FUTURE = "from __future__ import annotations\n"
 
 
 @cache
-def excerpt(path: Path, entry: str) -> str:
-    """The file and the gold modules that it imports, without the functions and classes that `entry` never reaches."""
+def excerpt(path: Path, *entries: str) -> str:
+    """The file and the gold modules that it imports, without the functions and classes that no entry reaches."""
     first, *others = _joined(path, set())
     text = "\n\n".join([first, *(other.replace(f"{_FUTURE}\n", "") for other in others)])
     tree = ast.parse(text)
     definitions = {node.name: node for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-    assignments = [node for node in tree.body if isinstance(node, ast.Assign)]
-    needed, pending = set(), [entry, *(name for node in assignments for name in _names(node))]
+    statements = [node for node in tree.body if isinstance(node, (ast.Assign, ast.If))]
+    needed, pending = set(), [*entries, *(name for node in statements for name in _names(node))]
     while pending:
         if (name := pending.pop()) in definitions and name not in needed:
             needed.add(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,11 +12,16 @@ from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
+from kgen_guard.errors import UsageError
 from kgen_guard.studies.judges.site import open_site
 from kgen_guard.studies.selfcheck.records import Outcome, Selfcheck
 from kgen_guard.text import printable
 
 _ONLY = "Only kernels with this in their name, such as `softmax`, `control:` or `fault:`."
+_NATIVE = "Check the native backward instead: compile it and, on Hopper or Blackwell, run the gates and the benchmark."
+_TARGET = "With --native: only compile, for sm_90, sm_100 or sm_103. Needs no GPU."
+_OP = "With --native: a recurrence's backward op, or all. Repeat it for several. Default: gdn_backward."
+_OUT = "With --native: write the report here, and again after each part."
 
 
 def selfcheck(
@@ -23,6 +29,12 @@ def selfcheck(
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Run each control on this many seeds.")] = 1,
     only: Annotated[str | None, typer.Option(metavar="TEXT", help=_ONLY)] = None,
     jobs: Annotated[int | None, typer.Option(help="Kernels at a time. Default: the cores, up to 8 a GPU.")] = None,
+    native: Annotated[bool, typer.Option("--native", help=_NATIVE)] = False,
+    target: Annotated[str | None, typer.Option(metavar="sm_NN", help=_TARGET)] = None,
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_OP)] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUT, readable=False)] = None,
+    no_bench: Annotated[bool, typer.Option("--no-bench", help="With --native: skip the benchmark.")] = False,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="With --native: add compute-sanitizer.")] = False,
     device: options.Device = "auto",
     seed: options.Seed = 0,
     as_json: options.Json = False,
@@ -30,7 +42,21 @@ def selfcheck(
     """Run the zoo of correct kernels and planted faults, and show how the gates are calibrated on this machine.
 
     Exit status: 1 if a control fails or a fault escapes its gate, else 3 if any has no verdict, else 0.
+    With --native: 1 if a kernel or a gate fails, else 3 if a part did not finish, else 0.
     """
+    for_zoo = {"--quick": quick, "--seeds": seeds != 1, "--only": only is not None, "--jobs": jobs is not None}
+    for_native = {"--target": target, "--op": op, "--out": out, "--no-bench": no_bench, "--sanitize": sanitize}
+    for name, given in (for_zoo if native else for_native).items():
+        if given:
+            raise UsageError(f"{name} {'does not go with' if native else 'needs'} --native")
+    if native:
+        from kgen_guard.cli.native_view import show
+        from kgen_guard.studies.native.run import check, plan
+
+        chosen = plan(op or [], target, device=device, seed=seed, sanitize=sanitize, bench=not no_bench)
+        record = check(chosen, out, lambda text: typer.echo(text, err=True))
+        (options.print_json if as_json else show)(record)
+        raise typer.Exit(options.EXIT_STATUS[record.verdict])
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with (

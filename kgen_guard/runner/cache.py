@@ -15,14 +15,19 @@ _MAX_CANDIDATE_BYTES = 256 * 2**20
 _MAX_CANDIDATES = 1000
 
 
-def folder_for(source: str) -> Path | None:
-    """Where this source's compilations are kept, or None if caching is off."""
+def cache_folder() -> Path | None:
+    """None if caching is off."""
     root = os.environ.get("KGEN_GUARD_CACHE")
     if root == "off":
         return None
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(root) if root else Path(home, "kgen-guard")
-    return folder.absolute() / "compiled" / hashlib.sha256(source.encode()).hexdigest()
+    return (Path(root) if root else Path(home, "kgen-guard")).absolute()
+
+
+def folder_for(source: str) -> Path | None:
+    """Where this source's compilations are kept, or None if caching is off."""
+    folder = cache_folder()
+    return None if folder is None else folder / "compiled" / hashlib.sha256(source.encode()).hexdigest()
 
 
 def keep(built: Path, folder: Path) -> None:

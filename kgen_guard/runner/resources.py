@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import triton
 from triton.runtime.errors import OutOfResources
@@ -26,6 +27,21 @@ def of_binary(path: Path) -> Iterator[Resources]:
         yield Resources(kernel=name, registers=int(registers), spill_bytes=int(stack), shared_bytes=int(shared))
 
 
+def of_compiled(compiled: Any) -> Resources:
+    """A kernel that Triton has compiled."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(compiled.asm["cubin"])
+        usage = next(of_binary(Path(cubin.name)))
+    return usage.model_copy(
+        update={
+            "threads": compiled.metadata.num_warps * 32,
+            "shared_bytes": compiled.metadata.shared,
+            "tmem_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
+            "tf32": multiplies_as_tf32(compiled),
+        }
+    )
+
+
 def of_launches(
     launches: Sequence[Sequence[tuple[str, Specialisation]]], chip: Chip, explain: Callable[[BaseException], Failure]
 ) -> tuple[list[Resources], dict[str, Exception]]:
@@ -39,19 +55,7 @@ def of_launches(
         except Exception as error:
             errors[launch.key] = error
             return identity.model_copy(update={"error": explain(error)})
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            Path(cubin.name).write_bytes(compiled.asm["cubin"])
-            usage = next(of_binary(Path(cubin.name)))
-        return identity.model_copy(
-            update={
-                "threads": compiled.metadata.num_warps * 32,
-                "registers": usage.registers,
-                "spill_bytes": usage.spill_bytes,
-                "shared_bytes": compiled.metadata.shared,
-                "tmem_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
-                "tf32": multiplies_as_tf32(compiled),
-            }
-        )
+        return of_compiled(compiled).model_copy(update=identity.model_dump(include={"kernel", "config", "launch"}))
 
     distinct = {tuple(launch.key for _, launch in configs): configs for configs in launches}
     jobs = [(number, *config) for number, configs in enumerate(distinct.values()) for config in configs]
