@@ -20,7 +20,11 @@ _Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
 def launching(x: Tensor) -> AbstractContextManager[None]:
     """Emulates Triton launches if `x` is on the CPU, which is slow and meant for tests."""
-    if x.is_cuda or triton.knobs.runtime.interpret:
+    if triton.knobs.runtime.interpret:
+        from kgen_guard.reference_kernels.interpreter import with_loop_bounds
+
+        return with_loop_bounds()
+    if x.is_cuda:
         return nullcontext()
     from kgen_guard.emulator.launch import emulated_launches
 
@@ -94,7 +98,7 @@ def _with_backend(member: Callable[..., members.Results]) -> Callable[..., membe
         if _must_widen(q, given["k"], given["v"], given["do"]):
             inputs = [given[name] for name in ("q", "k", "v", "g", "beta", "b", "w") if name in given]
             wide = {name: _wide(given[name]) for name in ("q", "k", "v", "beta", "b", "w", "do") if name in given}
-            *gradients, dh0 = member(**given | wide)
+            *gradients, dh0 = call(**given | wide, backend="triton")
             return *map(_like, gradients, inputs), dh0
         with launching(q):
             return member(**given, reverse=reverse)

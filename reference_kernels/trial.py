@@ -23,7 +23,7 @@ Backward = Callable[..., Sequence[Tensor | None]]
 
 _CHUNKS = 5
 _LENGTH = _CHUNKS * CHUNK.value - 21
-_TOLERANCE = 1e-2
+TOLERANCE = 1e-2
 """Of the relative L2 error. Good bfloat16 kernels stay below half of it."""
 
 
@@ -47,8 +47,8 @@ def fault_of(variant: Variant, device: str, backward: Backward) -> str | None:
                 continue
             assert first is not None and second is not None
             error = float((first.cpu().double() - truth).norm() / truth.norm())
-            if not error <= _TOLERANCE:
-                return f"{name} of a {way} sequence has a relative error of {error:.2g}, above {_TOLERANCE:g}"
+            if not error <= TOLERANCE:
+                return f"{name} of a {way} sequence has a relative error of {error:.2g}, above {TOLERANCE:g}"
             if not torch.equal(first, second):
                 return f"{name} of a {way} sequence differs between two calls"
     return None

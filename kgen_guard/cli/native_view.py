@@ -30,7 +30,9 @@ def show(record: NativeCheck) -> None:
             cells = (f"{getattr(one, field):,}" if one.cubin_bytes else "-" for field in _FIGURES.values())
             table.add_row(one.name, one.variant, *cells, style="red" if one.problem else None)
         console.print(table, "")
-    console.print(Text("MMA instructions, tensor-memory columns, bytes a block, and a thread's registers and spills.\n"))
+    console.print(
+        Text("MMA instructions, tensor-memory columns, bytes a block, and a thread's registers and spills.\n")
+    )
     for report in record.reports:
         print_report(console, report)
         console.print()

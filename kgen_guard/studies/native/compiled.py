@@ -6,16 +6,18 @@ import re
 from collections.abc import Sequence
 from functools import partial, partialmethod
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from triton.runtime.jit import JITFunction
 
 from kgen_guard.chips import Chip
 from kgen_guard.compilation import Specialisation, compile_pool
 from kgen_guard.reference_kernels import native
 from kgen_guard.reference_kernels.native.launch import native_reverse
-from kgen_guard.reference_kernels.recurrence import passes
+from kgen_guard.reference_kernels.recurrence import passes, tuning
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
 from kgen_guard.reference_kernels.variants import MEMBERS, variants_of
 from kgen_guard.runner import resources
@@ -44,15 +46,27 @@ def _launches(chip: Chip, ops: Sequence[str]) -> list[tuple[Specialisation, str]
             launch = Specialisation.bind(kernel, chip, args, kwargs).without_tensors()
             launches.setdefault(launch.key, (launch, label))
 
+    capacity = _capacity_of(chip)
     for op in MEMBERS:
         for variant, (crowd, heads) in product(variants_of(op), _HEADS.items()):
             inputs = variant.draw(1, _CHUNKS * CHUNK.value, heads)
             for way, every in _SEGMENTS.items():
                 label = f"{op.removesuffix('_backward')}, {variant.width}, {variant.dtype}{way}{crowd}"
                 reverse = partial(native_reverse, tmem=chip.tmem_columns > 0, every=every)
-                with patch.object(JITFunction, "run", partialmethod(note, op, label)):
+                with (
+                    patch.object(JITFunction, "run", partialmethod(note, op, label)),
+                    patch.object(tuning, "capacity", return_value=capacity),
+                ):
                     passes.backward(*inputs, reverse=reverse)
     return list(launches.values())
+
+
+def _capacity_of(chip: Chip) -> object:
+    """What the launch options would learn of the device."""
+    major, minor = divmod(chip.capability, 10)
+    properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=chip.multiprocessors)
+    with patch.object(torch.cuda, "get_device_properties", return_value=properties):
+        return tuning.capacity.__wrapped__(torch.device("cuda"))
 
 
 def inspected(launch: Specialisation, variant: str) -> tuple[Kernel, bool]:

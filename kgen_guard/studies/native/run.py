@@ -17,6 +17,7 @@ from kgen_guard import __version__
 from kgen_guard.errors import UsageError
 from kgen_guard.reference_kernels import native_source
 from kgen_guard.reference_kernels.probation import driver_version
+from kgen_guard.reference_kernels.trial import TOLERANCE
 from kgen_guard.reference_kernels.variants import MEMBERS
 from kgen_guard.run_folder import RunFolder
 from kgen_guard.runner import sanitizer
@@ -62,6 +63,8 @@ def plan(ops: Sequence[str], target: str | None, *, device: str, seed: int, sani
 
 def check(plan: Plan, out: Path | None, say: Say) -> NativeCheck:
     """A part that raises is listed as unfinished, and the others still run."""
+    if out is not None and out.is_dir():
+        raise UsageError(f"--out takes a file, but {out} is a folder")
     begun, settings = time.monotonic(), plan.settings
     parts: dict[str, Callable[[], Additions]] = {f"compiling for {settings.target}": partial(_compile, plan)}
     if not settings.emulated:
@@ -120,4 +123,10 @@ def _gates(op: str, settings: Settings, out: Path | None, say: Say) -> Additions
 def _bench(op: str, settings: Settings) -> Additions:
     result = on_gpu.bench(op, settings.device)
     doubt = f"the benchmark of {op}: {' '.join(result.notes)}"
-    return {"bench": [result], "unfinished": [] if result.complete else [one_line(doubt, 600)]}
+    failures = [
+        f"{op} has a relative error of {error:.2g} in {name} at B, T, H = {one.shape}"
+        for one in result.measurements
+        for name, error in one.errors.items()
+        if one.contender == "gold native" and error > TOLERANCE
+    ]
+    return {"bench": [result], "failures": failures, "unfinished": [] if result.complete else [one_line(doubt, 600)]}
