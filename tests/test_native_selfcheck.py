@@ -29,7 +29,8 @@ OPTIONS = {"device": "cpu", "seed": 0, "sanitize": False, "bench": True}
 
 
 def test_every_variant_compiles_for_blackwell_and_fits(cli, tmp_path):
-    result = cli("selfcheck", "--native", "--target", "sm_100", "--json", "--out", "report.json")
+    arguments = ("selfcheck", "--native", "--target", "sm_100", "--json", "--out", "report.json")
+    result = cli(*arguments, TRITON_DISABLE_LINE_INFO="1")
     record = json.loads(result.stdout)
     assert (record["failures"], record["unfinished"], result.returncode) == ([], [], 0)
     assert record == json.loads((tmp_path / "report.json").read_text())

@@ -49,7 +49,7 @@ def _launches(chip: Chip, ops: Sequence[str]) -> list[tuple[Specialisation, str]
     capacity = _capacity_of(chip)
     for op in MEMBERS:
         for variant, (crowd, heads) in product(variants_of(op), _HEADS.items()):
-            inputs = variant.draw(1, _CHUNKS * CHUNK.value, heads)
+            inputs = variant.draw(1, (_CHUNKS - 1) * CHUNK.value + 1, heads)
             for way, every in _SEGMENTS.items():
                 label = f"{op.removesuffix('_backward')}, {variant.width}, {variant.dtype}{way}{crowd}"
                 reverse = partial(native_reverse, tmem=chip.tmem_columns > 0, every=every)
