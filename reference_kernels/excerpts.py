@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ _FUTURE = "from __future__ import annotations\n"
 @cache
 def excerpt(path: Path, *entries: str) -> str:
     """The file and the gold modules that it imports, without the functions and classes that no entry reaches."""
-    first, *others = _joined(path, set())
+    first, *others = _kept_apart(_joined(path, set()))
     text = "\n\n".join([first, *(other.replace(f"{_FUTURE}\n", "") for other in others)])
     tree = ast.parse(text)
     definitions = {node.name: node for node in tree.body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
@@ -33,6 +34,19 @@ def excerpt(path: Path, *entries: str) -> str:
 
 def _names(node: ast.AST) -> list[str]:
     return [part.id for part in ast.walk(node) if isinstance(part, ast.Name)]
+
+
+def _kept_apart(modules: Iterator[str]) -> Iterator[str]:
+    """Renames a module's private function if an earlier module has one of that name, which it would replace."""
+    taken: set[str] = set()
+    for text in modules:
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef) and (name := node.name).startswith("_"):
+                while name in taken:
+                    name += "_"
+                taken.add(name)
+                text = re.sub(rf"(?<![\w.]){node.name}\b", name, text)
+        yield text
 
 
 def _joined(path: Path, seen: set[str]) -> Iterator[str]:
