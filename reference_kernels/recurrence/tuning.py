@@ -13,12 +13,12 @@ Options = dict[str, int]
 
 
 @cache
-def capacity(device: torch.device) -> tuple[int, bool]:
-    """The number of multiprocessors, and whether each has Hopper's shared memory."""
+def capacity(device: torch.device) -> tuple[int, bool, bool]:
+    """The number of multiprocessors, whether each has Hopper's shared memory, and whether tensor memory."""
     if device.type != "cuda":
-        return 132, True
+        return 132, True, False
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major in (9, 10)
+    return properties.multi_processor_count, properties.major in (9, 10), properties.major == 10
 
 
 def prepare_options(x: Operands) -> Options:
@@ -30,10 +30,11 @@ def prepare_options(x: Operands) -> Options:
 def scan_options(x: Operands, walks: int) -> Options:
     if x.q.dtype == torch.float32:
         return {"BV": 32 if x.K == 64 else 16, "STAGES": 1, "num_warps": 8, "maxnreg": 255}
-    processors, roomy = capacity(x.q.device)
+    processors, roomy, tmem = capacity(x.q.device)
     if not roomy or x.K > 128:
         return {"BV": 64, "STAGES": 1, "num_warps": 4}
     wide = x.V >= 128 and walks * x.sequences * x.heads * x.V // 64 > processors
+    wide &= not tmem or walks == 1  # Both walks together would need 544 columns.
     stages = 2 if x.decay == PER_CHANNEL.value else 3
     return {"BV": 128 if wide else 64, "STAGES": stages, "num_warps": 8 if wide else 4}
 
