@@ -74,8 +74,8 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
         q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
         _matrices(states, x.cells, width, block), _tokens(updates, block), vectors, plan.starts,
         *optional(x.initial, parts), *optional(dfinal, parts), x.scale, streams, x.length, x.heads, x.group, plan.every,
-        width, block, delta, plan.tmem, *_layouts(width, plan.tmem, (size, block), (block, width)),
-        num_warps=width // 16,
+        width, block, delta, plan.tmem, *_layouts(walk_warps(block), plan.tmem, (size, block), (block, width)),
+        num_warps=walk_warps(block),
     )  # fmt: skip
 
     sums = vectors.new_empty(x.cells, SUMS.value)
@@ -84,7 +84,7 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
         *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units,
         *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
         x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
-        *_layouts(width, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
+        *_layouts(width // 16, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
     )  # fmt: skip
     if out.dg is not None:
         gate_gradients[(x.cells,)](sums, vectors, units, out.dg, out.db, x.length, x.heads, width, num_warps=2)
@@ -104,14 +104,18 @@ def _channels(
         _matrices(states, x.cells, width), *_squares(x, parts), _tokens(dresidual), whole, products,
         *optional(dfinal if plan.starts is None else plan.starts, parts), *optional(out.dh0, parts),
         x.length, x.heads, plan.every, width, int(x.b is not None), plan.tmem,
-        *_layouts(width, plan.tmem, (size, width), (width, width)), num_warps=width // 16,
+        *_layouts(width // 16, plan.tmem, (size, width), (width, width)), num_warps=width // 16,
     )  # fmt: skip
     finish_channels(x, decayed, parts[2], do, products, None, updates, dresidual, out)
 
 
+def walk_warps(block: int) -> int:
+    return block // 16
+
+
 @cache
-def _layouts(width: int, tmem: bool, *accumulators: tuple[int, int]) -> tuple[object, ...]:
-    return tuple(layout for shape in accumulators for layout in layouts_of(*shape, width // 16, tmem))
+def _layouts(warps: int, tmem: bool, *accumulators: tuple[int, int]) -> tuple[object, ...]:
+    return tuple(layout for shape in accumulators for layout in layouts_of(shape[0], shape[1], warps, tmem))
 
 
 @cache

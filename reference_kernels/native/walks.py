@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
 from kgen_guard.reference_kernels.native.staging import fetch, flat, indices, opaque_zero, room_for, turned
-from kgen_guard.reference_kernels.native.versions import barrier, copy_out
+from kgen_guard.reference_kernels.native.versions import copy_out
 from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, TO_END, VECTORS
 
 AHEAD = gl.constexpr(3)
@@ -23,6 +23,11 @@ AHEAD = gl.constexpr(3)
 @gluon.jit
 def _ring_for(source: gl.tensor) -> gl.tensor:
     return gl.allocate_shared_memory(source.dtype, [AHEAD] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def _stage(step: gl.tensor) -> gl.tensor:
+    return step - step // AHEAD * AHEAD
 
 
 @gluon.jit
@@ -65,25 +70,26 @@ def _recompute(
     spare_ring, decayed_ring = room_for(updates_out), room_for(updates_out)
     arrivals, done = signals(AHEAD), signals(3)
     publish()
-    for early in gl.static_range(AHEAD):
+    for early in gl.static_range(AHEAD - 1):
         _fetch_chunk(arrivals, early, early < chunks, sources, rings, place, early, W, BV, DELTA)
 
     coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
     for step in range(chunks):
-        phase, lap, zero = step & 1, step // AHEAD, opaque_zero(step)
-        stage = step - lap * AHEAD
+        phase, stage, zero = step & 1, _stage(step), opaque_zero(step)
         k, v, inverse = flat(rings[0].index(stage)), flat(rings[1].index(stage)), rings[2].index(stage)
         rounded, updates_tile = rounded_ring.index(zero), updates_ring.index(zero)
         spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
         from_start, to_end, beta, whole = coming
-        coming = _gates(vectors_ptr, cell + heads, step + 1 < chunks, WIDE, DELTA)
 
         rounded.store(state.to(WORK))
-        mbarrier.wait(arrivals.index(stage), lap & 1)
+        mbarrier.wait(arrivals.index(stage), step // AHEAD & 1)
         publish()
         copy_out(states_out, (cell * W + first, 0), rounded)
         if DELTA:
             holding = issue(for_wide, done.index(0), None, (k, turned(rounded)), TMEM)
+        later = step + (AHEAD - 1)
+        _fetch_chunk(arrivals, _stage(later), chunks > later, sources, rings, place, later, W, BV, DELTA)
+        coming = _gates(vectors_ptr, cell + heads, step + 1 < chunks, WIDE, DELTA)
         updates = v.load(WIDE).to(gl.float32)
         if DELTA:
             residual = beta * (updates - from_start * result(holding, 0, phase, WIDE, TMEM))
@@ -93,14 +99,12 @@ def _recompute(
             updates = result(issue(for_wide, done.index(1), residual, (inverse, spare), TMEM), 0, phase, WIDE, TMEM)
             flat(updates_tile).store(updates.to(WORK))
         decayed.store((to_end * updates).to(WORK))
+        tma.store_wait(0)
         publish()
         if DELTA:
             copy_out(updates_out, (sequence, step * CHUNK, value_channel), updates_tile)
         writing = issue(for_state, done.index(2), whole * state, (turned(decayed), k), TMEM)
         state = result(writing, 0, phase, STATE, TMEM)
-        tma.store_wait(DELTA)
-        barrier()
-        _fetch_chunk(arrivals, stage, chunks > step + AHEAD, sources, rings, place, step + AHEAD, W, BV, DELTA)
         cell += heads
     tma.store_wait(0)
 
@@ -123,28 +127,29 @@ def _cut(
     spare_ring, decayed_ring, solved_ring = room_for(sources[1]), room_for(sources[1]), room_for(sources[1])
     arrivals, done = signals(AHEAD), signals(5)
     publish()
-    for early in gl.static_range(AHEAD):
+    for early in gl.static_range(AHEAD - 1):
         _fetch_chunk(arrivals, early, early < steps, sources, rings, place, chunks - 1 - early, W, BV, DELTA)
 
     tile = indices(BV, 0, STATE) * W + indices(W, 1, STATE)
     gl.store(starts + tile, dstate)
     coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
     for step in range(steps):
-        phase, lap, zero = step & 1, step // AHEAD, opaque_zero(step)
-        stage = step - lap * AHEAD
+        phase, stage, zero = step & 1, _stage(step), opaque_zero(step)
         k, do, inverse = flat(rings[0].index(stage)), flat(rings[1].index(stage)), rings[2].index(stage)
         q, scores, rounded = flat(rings[3].index(stage)), rings[4].index(stage), rounded_ring.index(zero)
         spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
         from_start, to_end, beta, whole = coming
-        cell -= heads
-        coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
 
         rounded.store(dstate.to(WORK))
-        mbarrier.wait(arrivals.index(stage), lap & 1)
+        mbarrier.wait(arrivals.index(stage), step // AHEAD & 1)
         publish()
         if DELTA:
             by_state = issue(second, done.index(0), None, (k, turned(rounded)), TMEM)
             by_outputs = issue(first, done.index(1), None, (turned(scores), do), TMEM)
+        later = step + (AHEAD - 1)
+        _fetch_chunk(arrivals, _stage(later), steps > later, sources, rings, place, chunks - 1 - later, W, BV, DELTA)
+        cell -= heads
+        coming = _gates(vectors_ptr, cell, True, WIDE, DELTA)
         decayed.store((scale * from_start * do.load(WIDE)).to(WORK))
         if DELTA:
             dresidual = to_end * result(by_state, 1, phase, WIDE, TMEM) + result(by_outputs, 0, phase, WIDE, TMEM)
@@ -160,9 +165,6 @@ def _cut(
         if DELTA:
             publish()
             dstate = result(issue(for_state, done.index(4), dstate, (turned(solved), k), TMEM), 0, phase, STATE, TMEM)
-        barrier()
-        sooner = chunks - 1 - step - AHEAD
-        _fetch_chunk(arrivals, stage, steps > step + AHEAD, sources, rings, place, sooner, W, BV, DELTA)
         if (step + 1) % every == 0:
             gl.store(starts + ((step + 1) // every * (W * W) + tile), dstate)
 

@@ -87,6 +87,7 @@ def gradients_channels(
     q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     running, total = running_of(running_ptr, rows, K, BK), tl.load(running_ptr + (CHUNK - 1) * K + tl.arange(0, BK))
+    diagonal = tl.load(diagonal_ptr + cell * CHUNK + rows)[:, None]
     if DELTA == PER_HEAD:
         b = tl.load(vectors_ptr + cell * VECTORS + BETA + rows)[:, None]
     if DELTA == PER_CHANNEL:
@@ -119,14 +120,17 @@ def gradients_channels(
     # A pair's term joins and leaves as the same product of rounded factors, so that nothing of it remains.
     for level in range(depth + 1):
         again = cell + (level >> 30)  # Or the weights would be loaded before the loop, and held in registers.
+        dqk = tl.load(square_of(dqk_ptr, again))
+        if DELTA != ABSENT:
+            dkk = tl.load(square_of(dkk_ptr, again))
         after, before, pairs = level_factors(running, running_ptr, level, depth, K, BK)
         earlier, later = (k * before).to(WORK), (q * after).to(WORK)
-        weights = tl.where(pairs, tl.load(square_of(dqk_ptr, again)), 0.0)
+        weights = tl.where(pairs, dqk, 0.0)
         dlater, dearlier = dot(weights, earlier), dot(tl.trans(weights), later)
         dq += after * dlater
         leaving += later * dlater
         if DELTA != ABSENT:
-            later, weights = (after * b * k).to(WORK), tl.where(pairs, tl.load(square_of(dkk_ptr, again)), 0.0)
+            later, weights = (after * b * k).to(WORK), tl.where(pairs, dkk, 0.0)
             dlater, dearlier = dot(weights, earlier), dot(tl.trans(weights), later, dearlier)
             dgated += after * dlater
             leaving += later * dlater
@@ -140,7 +144,6 @@ def gradients_channels(
         tl.store(shares + block, tl.sum(dgated * k, 1), rows < count)
     if DELTA == PER_CHANNEL:
         tl.store(rows_of(db_ptr + first, token, head, heads, K, BK), dgated * k, live)
-    diagonal = tl.load(diagonal_ptr + cell * CHUNK + rows)[:, None]
     tl.store(rows_of(dq_ptr + first, token, head, heads, K, BK), dq + diagonal * k, live)
     tl.store(rows_of(dk_ptr + first, token, head, heads, K, BK), dk + diagonal * q, live)
     dg = opening[None, :] - (tl.cumsum(leaving, 0) - leaving)

@@ -27,8 +27,8 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None = None) -> tl.tensor:
 
 @triton.jit
 def laid_out_like(x: tl.tensor, product: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """x, given a positive count. Triton then keeps it in the product's layout alone, and not in two."""
-    return tl.where(count > 0, x, product.to(x.dtype))
+    """x, given a positive count. Triton converts it here, not right after its load, and keeps it in one layout."""
+    return tl.where(count > 0, tl.where(count > -1, x, 0.0), product.to(x.dtype))
 
 
 @triton.jit

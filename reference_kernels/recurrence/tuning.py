@@ -7,9 +7,11 @@ from functools import cache
 import torch
 
 from kgen_guard.reference_kernels.recurrence.operands import Operands
-from kgen_guard.reference_kernels.recurrence.tiles import PER_CHANNEL
+from kgen_guard.reference_kernels.recurrence.tiles import ABSENT, PER_CHANNEL, PER_HEAD
 
 Options = dict[str, int]
+
+_GRADIENT_STAGES = {ABSENT.value: 2, PER_HEAD.value: 3, PER_CHANNEL.value: 1}
 
 
 @cache
@@ -53,4 +55,4 @@ def gradient_options(x: Operands) -> Options:
     # ptxas 12.8, which Triton 3.6 uses for Hopper, miscompiles BK = 32 with BV = 64: it never sets a descriptor.
     if x.V != 128 or not capacity(x.q.device)[1]:
         return {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 1}
-    return {"BK": 32, "BV": 128, "num_warps": 4, "num_stages": 1 if x.decay == PER_CHANNEL.value else 3}
+    return {"BK": 32, "BV": 128, "num_warps": 4, "num_stages": _GRADIENT_STAGES[x.decay]}
