@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kgen_guard.reference_kernels import probation
 from kgen_guard.reference_kernels.native.scope import out_of_scope
+from kgen_guard.reference_kernels.recurrence.operands import SHORT_KEYS
 from kgen_guard.reference_kernels.variants import Variant
 
 BACKENDS = ("auto", "triton", "native")
@@ -47,7 +48,7 @@ def choose_backend(
         if obstacle := obstacle or _failed_probation(q, v, g, beta):
             raise ValueError(f"backend='native' cannot serve this call: {obstacle}")
         return Choice("native", "it was asked for")
-    if reason := obstacle or _drawback(q, v, g):
+    if reason := obstacle or _drawback(q, v, g, beta):
         return Choice("triton", reason)
     if reason := _failed_probation(q, v, g, beta):
         _warn_once(reason)
@@ -83,9 +84,11 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"kgen-guard uses its Triton kernels, since {reason}", RuntimeWarning, stacklevel=3)
 
 
-def _drawback(q: Tensor, v: Tensor, g: Tensor | None) -> str | None:
+def _drawback(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
     if g is not None and g.ndim == 4:
         return "the Triton kernels are faster where decay is per channel"
+    if beta is not None and q.shape[3] <= SHORT_KEYS:
+        return "the Triton kernels multiply such short keys in fp32, which a delta rule needs"
     if (q.shape[3] > 64) != (v.shape[3] > 64):
         return "the native kernel would pad K and V to one size"
     if v.shape[0] * v.shape[1] * v.shape[2] < _LEAST_WORK and q.dtype == torch.bfloat16:

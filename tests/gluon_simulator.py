@@ -143,6 +143,11 @@ def _sum(x, axis):
     return gl.tensor(_laid_out(total, x.dtype, layout), gl.distributed_type(x.dtype, list(total.shape), layout))
 
 
+def _slice(tile, start, length):
+    """It is not marked as a builtin, so tilelens passes it over."""
+    return tilelens.gluon_semantic.memdesc_slice(tile, int(start), int(length), 0)
+
+
 @contextmanager
 def simulated_launches(simulator):
     """Gluon kernels that are launched meanwhile run in `simulator`, and Triton kernels in the emulator."""
@@ -161,6 +166,7 @@ def simulated_launches(simulator):
                 (GluonJITFunction, "__call__", lambda helper, *args, **kwargs: helper.fn(*args, **kwargs)),
                 (gl, "static_range", range),
                 (gl, "sum", _sum),
+                (gl.shared_memory_descriptor, "slice", _slice),
             ):
                 stack.enter_context(patch.object(owner, name, value))
             interpreted.run(*args, grid=grid)

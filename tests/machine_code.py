@@ -29,7 +29,13 @@ def unset_descriptors(listing):
     known, found = {"RZ": 0, "URZ": 0}, []
 
     def value(operand):
-        return int(operand, 16) % 2**32 if re.fullmatch(r"-?0x\w+", operand) else known.get(operand)
+        held = int(operand, 16) % 2**32 if re.fullmatch(r"-?0x\w+", operand) else known.get(operand)
+        return held if isinstance(held, int) else None
+
+    def terms(operand):
+        """What a register is the exclusive or of."""
+        held = known.get(operand)
+        return held if isinstance(held, frozenset) else frozenset({object() if held is None else held})
 
     for opcode, rest in _INSTRUCTION.findall(listing):
         target, *sources = (operand.strip().removesuffix(".reuse") for operand in rest.split(","))
@@ -49,6 +55,13 @@ def unset_descriptors(listing):
                 results = values[2:]
             elif opcode == "CS2R" and sources == ["SRZ"]:
                 results = [0, 0]
+            elif opcode == "IMAD.X" and sources[:2] == ["RZ", "RZ"]:
+                results = values[2:]
+            elif opcode == "ULOP3.LUT" and sources[3] == "0x3c":
+                # Three of these swap two registers, of which one may be unknown.
+                known |= {source: terms(source) for source in sources[:2] if value(source) is None}
+                left = terms(sources[0]) ^ terms(sources[1])
+                results = [next(iter(left)) if [type(term) for term in left] == [int] else left]
             elif opcode == "UIADD3.64":
                 results = [None, value(_after(sources[0], 1))]
             elif opcode in ("UIADD3", "UIADD3.X", "IADD3.X") and None not in values:

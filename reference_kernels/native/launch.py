@@ -13,6 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kgen_guard.reference_kernels.native.channels import reverse_channels
 from kgen_guard.reference_kernels.native.heads import reverse_heads
 from kgen_guard.reference_kernels.native.matrix import layouts_of
+from kgen_guard.reference_kernels.native.staging import GATES
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_heads
@@ -23,7 +24,6 @@ from kgen_guard.reference_kernels.recurrence.tuning import capacity
 
 # What a chunk costs in the scan that cuts segments, as a share of what it costs in the fused kernel.
 _CUTTING_COST = 0.2
-
 
 
 class _Plan(NamedTuple):
@@ -67,21 +67,22 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
         x, do, dfinal, units = in_units(x, do, dfinal)
     states, updates = do.new_empty(x.cells, width, width), x.v if x.b is None else torch.empty_like(do)
     q, k, squares, delta = _tokens(x.q), _tokens(x.k), _squares(x, parts), int(x.b is not None)
+    gates = TensorDescriptor(vectors, [len(vectors)], [1], [GATES.value], _plain())
 
     streams, split = x.sequences * x.heads, plan.starts is not None
     block = size if split or 2 * streams <= capacity(do.device)[0] else width
     walk_heads[((1 + split) * streams * width // block,)](
         q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
-        _matrices(states, x.cells, width, block), _tokens(updates, block), vectors, plan.starts,
+        _matrices(states, x.cells, width, block), _tokens(updates, block), gates, plan.starts,
         *optional(x.initial, parts), *optional(dfinal, parts), x.scale, streams, x.length, x.heads, x.group, plan.every,
-        width, block, delta, plan.tmem, *_layouts(walk_warps(block), plan.tmem, (size, block), (block, width)),
-        num_warps=walk_warps(block),
+        width, block, delta, plan.tmem, *_layouts(block // 16, plan.tmem, (size, block), (block, width)),
+        num_warps=block // 16,
     )  # fmt: skip
 
     sums = vectors.new_empty(x.cells, SUMS.value)
     reverse_heads[(plan.programs,)](
         q, k, *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
-        *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units,
+        *map(_tokens, (out.dq, out.dk, out.dv)), gates, sums, units,
         *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
         x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
         *_layouts(width // 16, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
@@ -109,13 +110,14 @@ def _channels(
     finish_channels(x, decayed, parts[2], do, products, None, updates, dresidual, out)
 
 
-def walk_warps(block: int) -> int:
-    return block // 16
-
-
 @cache
 def _layouts(warps: int, tmem: bool, *accumulators: tuple[int, int]) -> tuple[object, ...]:
     return tuple(layout for shape in accumulators for layout in layouts_of(shape[0], shape[1], warps, tmem))
+
+
+@cache
+def _plain() -> object:
+    return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 
 
 @cache

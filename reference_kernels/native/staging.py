@@ -8,7 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kgen_guard.reference_kernels.native.versions import copy_in
-from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
+from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, FROM_START
+
+GATES = gl.constexpr(4 * CHUNK.value)
+"""How much of a chunk's vectors the native kernels read."""
 
 
 @gluon.jit
@@ -36,7 +39,7 @@ def turned(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def fetch(arrived: gl.tensor, wanted: gl.tensor, ELEMENTS: gl.constexpr, copies: gl.tuple) -> None:
-    """Start each copy of (source, coordinates, tile). `arrived` fires when so many elements have come."""
+    """Start each copy of (source, coordinates, tile). `arrived` fires when so many two-byte elements have come."""
     mbarrier.expect(arrived, 2 * ELEMENTS, pred=wanted)
     for at in gl.static_range(len(copies)):
         copy_in(copies[at][0], copies[at][1], arrived, copies[at][2], wanted)
@@ -69,6 +72,17 @@ def fetch_states(
 def indices(COUNT: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """0 to COUNT - 1 along one axis of a matrix."""
     return gl.expand_dims(gl.arange(0, COUNT, gl.SliceLayout(1 - AXIS, LAYOUT)), 1 - AXIS)
+
+
+@gluon.jit
+def gate(vectors: gl.tensor, START: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """One of a chunk's vectors, along an axis. They come by copy, since a fence would wait for a plain load."""
+    return gl.expand_dims(vectors.slice(START, CHUNK).load(gl.SliceLayout(1 - AXIS, LAYOUT)), 1 - AXIS)
+
+
+@gluon.jit
+def whole_of(vectors: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.expand_dims(vectors.slice(FROM_START + CHUNK - 1, 1).load(gl.SliceLayout(1, LAYOUT)), 1)
 
 
 @gluon.jit

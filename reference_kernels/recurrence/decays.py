@@ -6,13 +6,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, LEVELS
+from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, LEVELS, LOG2_E
 
 
 @triton.jit
 def fast_exp(x: tl.tensor) -> tl.tensor:
     """Two instructions, against five for tl.exp, which keeps subnormal results."""
-    return tl.exp2(x * 1.4426950408889634)
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from torch import Tensor
 from kgen_guard.reference_kernels.recurrence.tiles import ABSENT, CHUNK, PER_CHANNEL, PER_HEAD, VECTORS
 
 MAX_HEAD_SIZE = 256
+SHORT_KEYS = 32
 MAX_HEADS = 2**16
 MAX_LENGTH = 2**30
 
@@ -57,7 +58,7 @@ def operands(
     decay, delta = variation(g), variation(b)
     _check(q, k, v, g, b, w, initial_state, cu_seqlens, do, dht)
     (batch, length, heads, value_size), key_size = v.shape, q.shape[3]
-    K, V, work = width_of(key_size), width_of(value_size), work_dtype(q)
+    K, V, work = width_of(key_size), width_of(value_size), work_dtype(q, b)
     if native:
         K, V, work = max(K, V), max(K, V), q.dtype
 
@@ -83,9 +84,9 @@ def width_of(size: int) -> int:
     return 64 if size <= 64 else 128 if size <= 128 else MAX_HEAD_SIZE
 
 
-def work_dtype(q: Tensor) -> torch.dtype:
-    """fp16 lacks the range to stage a state."""
-    return torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
+def work_dtype(q: Tensor, b: Tensor | None) -> torch.dtype:
+    """fp16 lacks the range to stage a state. Short keys overlap so much that a delta rule magnifies bf16's rounding."""
+    return torch.bfloat16 if q.dtype == torch.bfloat16 and (b is None or q.shape[3] > SHORT_KEYS) else torch.float32
 
 
 def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:
@@ -98,7 +99,7 @@ def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:
 
 def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
     """Room for what the forward pass leaves to the backward: scores, inverse and vectors."""
-    return saved_in(work_dtype(q), _cells(v, cu_seqlens), b, q.device)
+    return saved_in(work_dtype(q, b), _cells(v, cu_seqlens), b, q.device)
 
 
 def saved_in(work: torch.dtype, cells: int, b: Tensor | None, device: torch.device) -> Tensor:

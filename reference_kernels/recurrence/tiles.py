@@ -13,9 +13,10 @@ CHUNK = tl.constexpr(1 << LEVELS.value)
 ABSENT, PER_HEAD, PER_CHANNEL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 # Where each of a chunk's fp32 vectors starts. Per-channel decay has only BETA, and DEPTH in place of RUNNING.
-RUNNING, RUNNING_LOW, FROM_START, TO_END, BETA, VECTORS = (tl.constexpr(row * CHUNK.value) for row in range(6))
+RUNNING, FROM_START, TO_END, BETA, RUNNING_LOW, VECTORS = (tl.constexpr(row * CHUNK.value) for row in range(6))
 DEPTH = RUNNING
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 RUNTIME_SIZES = ["length", "sequences", "heads", "group"]
 
 

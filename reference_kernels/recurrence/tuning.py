@@ -26,7 +26,9 @@ def capacity(device: torch.device) -> tuple[int, bool, bool]:
 def prepare_options(x: Operands) -> Options:
     if x.q.dtype == torch.float32:
         return {"BK": 32, "num_warps": 4, "num_stages": 1}
-    return {"BK": 64 if x.decay == PER_CHANNEL.value else min(x.K, 128), "num_warps": 4, "num_stages": 1}
+    if x.decay == PER_CHANNEL.value:
+        return {"BK": 64, "num_warps": 4, "num_stages": 1}
+    return {"BK": min(x.K, 128), "num_warps": 4, "num_stages": 1, "maxnreg": 168}
 
 
 def scan_options(x: Operands, walks: int) -> Options:
@@ -46,13 +48,14 @@ def decay_options(x: Operands) -> Options:
 
 
 def value_options(x: Operands) -> Options:
-    return {"BV": 32 if x.q.dtype == torch.float32 else min(x.V, 128), "num_warps": 4, "num_stages": 1}
+    return {"BV": 32 if x.q.dtype == torch.float32 else 64, "num_warps": 4, "num_stages": 1}
 
 
 def gradient_options(x: Operands) -> Options:
     if x.q.dtype == torch.float32:
         return {"BK": 32, "BV": 32, "num_warps": 4, "num_stages": 1}
-    # ptxas 12.8, which Triton 3.6 uses for Hopper, miscompiles BK = 32 with BV = 64: it never sets a descriptor.
+    # ptxas 12.8, which Triton 3.6 uses for Hopper, miscompiles BK = 32 with BV = 64. The tests read the
+    # machine code of every variant with BK = 32.
     if x.V != 128 or not capacity(x.q.device)[1]:
         return {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 1}
     return {"BK": 32, "BV": 128, "num_warps": 4, "num_stages": _GRADIENT_STAGES[x.decay]}
