@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kgen_guard.reference_kernels import probation
 from kgen_guard.reference_kernels.native.scope import out_of_scope
-from kgen_guard.reference_kernels.recurrence.operands import SHORT_KEYS
+from kgen_guard.reference_kernels.recurrence.operands import has_short_keys
 from kgen_guard.reference_kernels.variants import Variant
 
 BACKENDS = ("auto", "triton", "native")
@@ -87,7 +87,7 @@ def _warn_once(reason: str) -> None:
 def _drawback(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
     if g is not None and g.ndim == 4:
         return "the Triton kernels are faster where decay is per channel"
-    if beta is not None and q.shape[3] <= SHORT_KEYS:
+    if has_short_keys(q, beta):
         return "the Triton kernels multiply such short keys in fp32, which a delta rule needs"
     if (q.shape[3] > 64) != (v.shape[3] > 64):
         return "the native kernel would pad K and V to one size"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.recurrence import members, operands, passes
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
+_binaries: dict[tuple[object, ...], Any] = {}
 
 
 def launching(x: Tensor) -> AbstractContextManager[None]:
@@ -82,7 +83,7 @@ def _reverse_for(
         return None
     from kgen_guard.reference_kernels.native.launch import native_reverse
 
-    return native_reverse
+    return partial(native_reverse, binaries=_binaries)
 
 
 def _with_backend(member: Callable[..., members.Results]) -> Callable[..., members.Results]:

@@ -127,6 +127,8 @@ def test_strong_decay(variant, log_decay, stride):
     truths = oracle(inputs)
     # Where all is forgotten, dg is a difference of terms like q dq, and the op's own budget is floored at their size.
     floors = {"dg": float((inputs["q"] * truths.dq).norm()), "dh0": 1e-6} if stride == 1 else {"dh0": 1e-6}
+    if variant == HALF:  # exp(-20) do lies below fp16's smallest number, in units of the largest do.
+        floors["dh0"] = 2**-24 * float(inputs["do"].abs().max()) * truths.dh0.numel() ** 0.5 / BOUND
     for every in (WHOLE, 2):
         assert_close(native(inputs, every), truths, floors)
 

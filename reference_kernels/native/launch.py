@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia import hopper as host
 
 from kgen_guard.reference_kernels.native.channels import reverse_channels
 from kgen_guard.reference_kernels.native.heads import reverse_heads
@@ -26,12 +26,21 @@ from kgen_guard.reference_kernels.recurrence.tuning import capacity
 _CUTTING_COST = 0.2
 
 
+Binaries = dict[tuple[object, ...], Any]
+
+
 class _Plan(NamedTuple):
     tmem: bool
     every: int
     programs: int
     starts: Tensor | None
     """Each segment's dstate, if sequences are cut."""
+    binaries: Binaries
+
+
+class TensorDescriptor(host.TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Operands are aligned and contiguous already, and a call describes sixteen of them."""
 
 
 @cache
@@ -47,18 +56,22 @@ def segment_length(streams: int, chunks: int, processors: int) -> int:
 
 def native_reverse(
     x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients,
-    tmem: bool | None = None, every: int | None = None,
+    tmem: bool | None = None, every: int | None = None, binaries: Binaries | None = None,
 ) -> None:  # fmt: skip
-    """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device."""
+    """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device.
+
+    Given `binaries`, compiled kernels are kept there and launched directly, which halves the time on the host.
+    """
     tmem = torch.cuda.get_device_capability(do.device)[0] == 10 if tmem is None else tmem
     streams, chunks = x.sequences * x.heads, -(-x.length // CHUNK.value)
     every = min(every or segment_length(streams, chunks, capacity(do.device)[0]), chunks)
     programs = streams * -(-chunks // every)
     starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
+    plan = _Plan(tmem, every, programs, starts, {} if binaries is None else binaries)
     if x.decay == PER_CHANNEL.value:
-        _channels(x, decayed, parts, do, dfinal, out, _Plan(tmem, every, programs, starts))
+        _channels(x, decayed, parts, do, dfinal, out, plan)
     else:
-        _heads(x, parts, do, dfinal, out, _Plan(tmem, every, programs, starts))
+        _heads(x, parts, do, dfinal, out, plan)
 
 
 def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients, plan: _Plan) -> None:
@@ -71,7 +84,16 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
 
     streams, split = x.sequences * x.heads, plan.starts is not None
     block = size if split or 2 * streams <= capacity(do.device)[0] else width
-    walk_heads[((1 + split) * streams * width // block,)](
+    variant = (do.device, do.dtype, width, block, split, plan.tmem, None if x.b is None else x.b.dtype)
+
+    def launch(kernel: Any, programs: int, *args: object, num_warps: int) -> None:
+        if (binary := plan.binaries.get((kernel.__name__, variant))) is None:
+            plan.binaries[kernel.__name__, variant] = kernel[(programs,)](*args, num_warps=num_warps)
+        else:
+            binary[programs, 1, 1](*args)
+
+    launch(
+        walk_heads, (1 + split) * streams * width // block,
         q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
         _matrices(states, x.cells, width, block), _tokens(updates, block), gates, plan.starts,
         *optional(x.initial, parts), *optional(dfinal, parts), x.scale, streams, x.length, x.heads, x.group, plan.every,
@@ -80,15 +102,16 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
     )  # fmt: skip
 
     sums = vectors.new_empty(x.cells, SUMS.value)
-    reverse_heads[(plan.programs,)](
-        q, k, *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
+    launch(
+        reverse_heads, plan.programs, q, k,
+        *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
         *map(_tokens, (out.dq, out.dk, out.dv)), gates, sums, units,
         *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
         x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
         *_layouts(width // 16, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
     )  # fmt: skip
     if out.dg is not None:
-        gate_gradients[(x.cells,)](sums, vectors, units, out.dg, out.db, x.length, x.heads, width, num_warps=2)
+        launch(gate_gradients, x.cells, sums, vectors, units, out.dg, out.db, x.length, x.heads, width, num_warps=2)
 
 
 def _channels(

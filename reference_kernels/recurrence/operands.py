@@ -10,7 +10,6 @@ from torch import Tensor
 from kgen_guard.reference_kernels.recurrence.tiles import ABSENT, CHUNK, PER_CHANNEL, PER_HEAD, VECTORS
 
 MAX_HEAD_SIZE = 256
-SHORT_KEYS = 32
 MAX_HEADS = 2**16
 MAX_LENGTH = 2**30
 
@@ -85,8 +84,13 @@ def width_of(size: int) -> int:
 
 
 def work_dtype(q: Tensor, b: Tensor | None) -> torch.dtype:
-    """fp16 lacks the range to stage a state. Short keys overlap so much that a delta rule magnifies bf16's rounding."""
-    return torch.bfloat16 if q.dtype == torch.bfloat16 and (b is None or q.shape[3] > SHORT_KEYS) else torch.float32
+    """fp16 lacks the range to stage a state."""
+    return torch.bfloat16 if q.dtype == torch.bfloat16 and not has_short_keys(q, b) else torch.float32
+
+
+def has_short_keys(q: Tensor, b: Tensor | None) -> bool:
+    """Such keys overlap so much that the delta rule magnifies bf16's rounding past 5e-3."""
+    return b is not None and q.shape[3] < (64 if b.ndim == 4 else 33)
 
 
 def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:

@@ -134,8 +134,13 @@ def prepare_channels(
             gated *= tl.load(rows_of(b_ptr + first, token, head, heads, K, BK), live, 0.0).to(tl.float32)
         for level in range(depth + 1):
             after, before, pairs = level_factors(running, running_ptr + first, level, depth, K, BK)
-            earlier = tl.trans((k * before).to(WORK))
-            scores += tl.where(pairs, dot((q * after).to(WORK), earlier), 0.0)
+            earlier, later = tl.trans((k * before).to(WORK)), (q * after).to(WORK)
+            products = dot(later, earlier)
+            if DELTA != ABSENT and not WORK.is_fp32():
+                # db inherits the errors of scores on top of many others, so what rounding took is put back.
+                products = dot((q * after - later).to(WORK), earlier, products)
+                products = dot(later, tl.trans((k * before - tl.trans(earlier)).to(WORK)), products)
+            scores += tl.where(pairs, products, 0.0)
             if DELTA != ABSENT:
                 overlap += tl.where(pairs, dot((gated * after).to(WORK), earlier), 0.0)
 
