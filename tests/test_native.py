@@ -92,8 +92,10 @@ def test_optional_states(variant, absent, every):
 @pytest.mark.parametrize("op", MEMBERS)
 def test_each_member_takes_the_backend(op):
     inputs = draw(Variant(*MEMBERS[op], 64, "bfloat16"), 60)
-    results = getattr(gold, op)(*(x for x in inputs.values() if x is not None), backend="native")
-    assert all(map(torch.equal, results, (x for x in native(inputs) if x is not None)))
+    for _ in range(2):  # The second call launches the binaries that the first has kept.
+        results = getattr(gold, op)(*(x for x in inputs.values() if x is not None), backend="native")
+        assert all(map(torch.equal, results, (x for x in native(inputs) if x is not None)))
+        inputs = draw(Variant(*MEMBERS[op], 64, "bfloat16"), 33, batch=1, heads=16)
 
 
 @pytest.mark.parametrize(("variant", "function"), [(GDN, "chunk_gated_delta_rule"), (KDA, "chunk_kda")], ids=str)

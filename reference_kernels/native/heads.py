@@ -14,12 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
 from kgen_guard.reference_kernels.native.staging import (
-    GATES,
     fetch,
     fetch_states,
     fetch_upstream,
     flat,
-    gate,
     indices,
     opaque_zero,
     outer_state,
@@ -29,24 +27,17 @@ from kgen_guard.reference_kernels.native.staging import (
     room_for,
     segment_of,
     turned,
-    whole_of,
 )
 from kgen_guard.reference_kernels.native.sums import BY_Q, BY_V, COLUMNS, HELD, OVERLAP, PASSES, ROWS, SUMS, WRITES
 from kgen_guard.reference_kernels.native.versions import barrier, copy_out
-from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, LOG2_E, RUNNING, TO_END, VECTORS
-
-
-@gluon.jit
-def _decay(vectors: gl.tensor, i: gl.tensor, j: gl.tensor, SQUARE: gl.constexpr) -> gl.tensor:
-    spans = gate(vectors, RUNNING, 0, SQUARE) - gate(vectors, RUNNING, 1, SQUARE)
-    return gl.exp2(gl.where(i >= j, spans * LOG2_E, float("-inf")))
+from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, RUNNING, TO_END, VECTORS
 
 
 @gluon.jit(do_not_specialize=["has_start", "has_dinitial", "length", "heads", "group", "every"])
 def reverse_heads(
     q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, do_in: gl.tensor, updates_in: gl.tensor, states_in: gl.tensor,
     scores_in: gl.tensor, inverse_in: gl.tensor, dq_out: gl.tensor, dk_out: gl.tensor, dv_out: gl.tensor,
-    vectors_in: gl.tensor, sums_ptr: gl.tensor, units_ptr: gl.tensor | None,
+    vectors_ptr: gl.tensor, sums_ptr: gl.tensor, units_ptr: gl.tensor | None,
     start_ptr: gl.tensor, has_start: gl.tensor, dinitial_ptr: gl.tensor, has_dinitial: gl.tensor,
     scale: gl.tensor, length: gl.tensor, heads: gl.tensor, group: gl.tensor, every: gl.tensor,
     W: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, WIDE_MEMORY: gl.constexpr,
@@ -58,7 +49,6 @@ def reverse_heads(
 
     q_ring, v_ring, do_ring, updates_ring = room_for(q_in), room_for(v_in), room_for(do_in), room_for(updates_in)
     k_ring = gl.allocate_shared_memory(WORK, [2, 1, CHUNK, W], k_in.layout)
-    vectors_ring = gl.allocate_shared_memory(gl.float32, [2, GATES], vectors_in.layout)
     state_ring, rounded_ring = room_for(states_in), room_for(states_in)
     scores_ring, inverse_ring = room_for(scores_in), room_for(inverse_in)
     dqk_ring, dkk_ring = room_for(scores_in), room_for(scores_in)
@@ -78,14 +68,15 @@ def reverse_heads(
     upstream = (do_in, scores_in, inverse_in, do_ring, scores_ring, inverse_ring)
     states = (updates_in, states_in, updates_ring, state_ring)
     fetch_upstream(has_upstream, True, upstream, (sequence, chunk * CHUNK, own), cell, W, DELTA)
-    first_k = (k_in, (sequence, chunk * CHUNK, shared), k_ring.index(0))
-    fetch(has_k, True, CHUNK * W + 2 * GATES, (first_k, (vectors_in, (cell * VECTORS,), vectors_ring.index(0))))
+    fetch(has_k, True, CHUNK * W, ((k_in, (sequence, chunk * CHUNK, shared), k_ring.index(0)),))
     fetch_states(has_states, True, states, (sequence, chunk * CHUNK, own), cell, W)
     fetch(has_q, True, CHUNK * W, ((q_in, (sequence, chunk * CHUNK, shared), q_ring.index(0)),))
     if DELTA:
         fetch(has_v, True, CHUNK * W, ((v_in, (sequence, chunk * CHUNK, own), v_ring.index(0)),))
 
-    i, j = indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
+    rows, i, j = indices(CHUNK, 0, WIDE), indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
+    from_start = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + FROM_START + rows)
+    to_end = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + TO_END + rows)
     if units_ptr is not None:
         upstream_unit = gl.load(units_ptr + (sequence * heads + head) * 2 + 1)
         both_units = gl.load(units_ptr + (sequence * heads + head) * 2) * upstream_unit
@@ -96,7 +87,7 @@ def reverse_heads(
 
     for step in range(steps):
         phase, more, token, sooner = step & 1, step + 1 < steps, chunk * CHUNK, (chunk - 1) * CHUNK
-        vectors, sums = vectors_ring.index(phase), sums_ptr + cell.to(gl.int64) * SUMS
+        vectors, sums = vectors_ptr + cell.to(gl.int64) * VECTORS, sums_ptr + cell.to(gl.int64) * SUMS
         zero = opaque_zero(step)
         q_tile, k_tile, v_tile = q_ring.index(zero), k_ring.index(phase), v_ring.index(zero)
         q, k, v, do = flat(q_tile), flat(k_tile), flat(v_tile), flat(do_ring.index(zero))
@@ -104,6 +95,10 @@ def reverse_heads(
         scores, inverse = scores_ring.index(zero), inverse_ring.index(zero)
         dqk_tile, dkk_tile, spare_tile = dqk_ring.index(zero), dkk_ring.index(zero), spare_ring.index(zero)
         spare, decayed = flat(spare_tile), flat(decayed_ring.index(zero))
+        running_i, running_j = gl.load(vectors + RUNNING + i), gl.load(vectors + RUNNING + j)
+        whole = gl.load(vectors + FROM_START + CHUNK - 1)
+        if DELTA:
+            beta, beta_i = gl.load(vectors + BETA + rows), gl.load(vectors + BETA + i)
 
         # dupdates, from the outputs and from dstate.
         rounded.store(dstate.to(WORK))
@@ -112,13 +107,10 @@ def reverse_heads(
         publish()
         by_state = issue(second, done.index(1), None, (k, turned(rounded)), TMEM)
         by_outputs = issue(first, done.index(0), None, (turned(scores), do), TMEM)
-        from_start, to_end = gate(vectors, FROM_START, 0, WIDE), gate(vectors, TO_END, 0, WIDE)
         decayed.store((scale * from_start * do.load(WIDE)).to(WORK))
         tma.store_wait(0)
         barrier()
-        next_k = (k_in, (sequence, sooner, shared), k_ring.index(1 - phase))
-        next_vectors = (vectors_in, ((cell - heads) * VECTORS,), vectors_ring.index(1 - phase))
-        fetch(has_k, more, CHUNK * W + 2 * GATES, (next_k, next_vectors))
+        fetch(has_k, more, CHUNK * W, ((k_in, (sequence, sooner, shared), k_ring.index(1 - phase)),))
         dresidual = to_end * result(by_state, 1, phase, WIDE, TMEM) + result(by_outputs, 0, phase, WIDE, TMEM)
 
         # Through the inverse. Meanwhile, all that do contributes.
@@ -131,9 +123,9 @@ def reverse_heads(
             solving = issue(first, done.index(3), dresidual, (turned(inverse), spare), TMEM)
         put_vector(sums + PASSES, gl.sum(dstate * state.load(STATE), 1))
         mbarrier.wait(has_q, phase)
-        passing = issue(for_state, done.index(5), whole_of(vectors, STATE) * dstate, (turned(decayed), q), TMEM)
+        passing = issue(for_state, done.index(5), whole * dstate, (turned(decayed), q), TMEM)
 
-        decay = _decay(vectors, i, j, SQUARE)
+        decay = gl.exp(gl.where(i >= j, running_i - running_j, float("-inf")))
         dqk = result(dscores, 1 + DELTA, phase, SQUARE, TMEM)
         pairs = dqk * scores.load(SQUARE)
         dqk_tile.store((scale * decay * dqk).to(WORK))
@@ -144,7 +136,6 @@ def reverse_heads(
         fetch_upstream(has_upstream, more, upstream, (sequence, sooner, own), cell - heads, W, DELTA)
         if DELTA:
             spare.store(dresidual.to(WORK))
-            beta = gate(vectors, BETA, 0, WIDE)
             mbarrier.wait(has_v, phase)
             put_row_sums(sums + BY_V, dresidual * v.load(WIDE))
             v.store((upstream_unit * beta * dresidual).to(WORK))
@@ -156,7 +147,7 @@ def reverse_heads(
         # All that dresidual contributes.
         if DELTA:
             barrier()
-            decayed.store((-beta * gate(vectors, FROM_START, 0, WIDE) * dresidual).to(WORK))
+            decayed.store((-beta * from_start * dresidual).to(WORK))
         publish()
         copy_out(dv_out, (sequence, token, own), v_tile)
         if DELTA:
@@ -165,7 +156,6 @@ def reverse_heads(
             passing = issue(for_state, done.index(9), dstate, (turned(decayed), k), TMEM)
         put_row_sums(sums + BY_Q, dq * q.load(WIDE))
         if DELTA:
-            decay, beta_i = _decay(vectors, i, j, SQUARE), gate(vectors, BETA, 0, SQUARE)
             dkk = gl.where(i > j, -decay * result(doverlap, 2, phase, SQUARE, TMEM), 0.0)
             overlaps = dkk * result(overlapping, 1, phase, SQUARE, TMEM)
             dkk_tile.store((beta_i * dkk).to(WORK))
@@ -181,9 +171,9 @@ def reverse_heads(
         keys = k.load(WIDE)
         if DELTA:
             dstate = result(passing, 3, phase, STATE, TMEM)
-            dreaders = gate(vectors, FROM_START, 0, WIDE) * result(holding, 2, phase, WIDE, TMEM)
+            dreaders = from_start * result(holding, 2, phase, WIDE, TMEM)
             put_row_sums(sums + HELD, dreaders * keys)
-        dk = gate(vectors, TO_END, 0, WIDE) * result(writing, 1, phase, WIDE, TMEM)
+        dk = to_end * result(writing, 1, phase, WIDE, TMEM)
         if DELTA:
             tma.store_wait(0)
         publish()
@@ -192,12 +182,13 @@ def reverse_heads(
         if DELTA:
             fetch(has_v, more, CHUNK * W, ((v_in, (sequence, sooner, own), v_tile),))
             factors = (turned(dqk_tile), q, dkk_tile, k, turned(dkk_tile), k)
-            dk -= gate(vectors, BETA, 0, WIDE) * dreaders
-            finishing_dk = issue(first, done.index(12), dk, factors, TMEM)
+            finishing_dk = issue(first, done.index(12), dk - beta * dreaders, factors, TMEM)
         else:
             finishing_dk = issue(first, done.index(12), dk, (turned(dqk_tile), q), TMEM)
 
         chunk, cell = chunk - 1, cell - heads
+        from_start = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + FROM_START + rows, more, 0.0)
+        to_end = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + TO_END + rows, more, 0.0)
         spare.store((both_units * result(finishing_dq, 1 + 2 * DELTA, phase, WIDE, TMEM)).to(WORK))
         dk = result(finishing_dk, 0, phase, WIDE, TMEM)
         barrier()

@@ -105,7 +105,7 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
     launch(
         reverse_heads, plan.programs, q, k,
         *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
-        *map(_tokens, (out.dq, out.dk, out.dv)), gates, sums, units,
+        *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units,
         *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
         x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
         *_layouts(width // 16, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,

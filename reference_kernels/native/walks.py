@@ -84,11 +84,12 @@ def _recompute(
         rounded.store(state.to(WORK))
         mbarrier.wait(arrivals.index(stage), step // AHEAD & 1)
         publish()
-        copy_out(states_out, (cell * W + first, 0), rounded)
         if DELTA:
             holding = issue(for_wide, done.index(0), None, (k, turned(rounded)), TMEM)
         later = step + (AHEAD - 1)
         _fetch_chunk(arrivals, _stage(later), chunks > later, sources, rings, place, later, W, BV, DELTA)
+        # After the fetch, which would otherwise queue behind it.
+        copy_out(states_out, (cell * W + first, 0), rounded)
         updates, to_end = v.load(WIDE).to(gl.float32), gate(vectors, TO_END, 0, WIDE)
         whole = whole_of(vectors, STATE)
         if DELTA:
@@ -102,9 +103,9 @@ def _recompute(
         decayed.store((to_end * updates).to(WORK))
         tma.store_wait(0)
         publish()
+        writing = issue(for_state, done.index(2), whole * state, (turned(decayed), k), TMEM)
         if DELTA:
             copy_out(updates_out, (sequence, step * CHUNK, value_channel), updates_tile)
-        writing = issue(for_state, done.index(2), whole * state, (turned(decayed), k), TMEM)
         state = result(writing, 0, phase, STATE, TMEM)
         cell += heads
     tma.store_wait(0)
