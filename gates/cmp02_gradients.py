@@ -137,11 +137,9 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
     tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
     thorough = not lab.oracle.is_large(probe)
     truths = lab.oracle.derive(differentiate, case, tf32, thorough, length)
-    if lost := [name for name, truth in truths.items() if truth is None]:
+    if lost := [name for name, truth in truths.items() if truth is not None and truth.is_noise]:
         why = f"in fp32 the reference itself gets no digit right in the gradient of {', '.join(lost[:8])}"
-        if len(lost) == len(truths):
-            raise VoidProbe(why)
-        lab.ledger.note(f"not judged: {why}")
+        lab.ledger.note(f"judged only by size: {why}")
     paired = lab.subject.counterparts
     gradients: Outputs = {}
     for name, expected in values(truths).items():

@@ -329,8 +329,12 @@ def test_a_gradient_may_flip_where_a_relus_input_is_a_few_roundings_from_zero(tm
     assert (report.findings, report.gate("CMP-02").status) == ([], "pass")
 
 
-def test_a_gradient_that_is_all_rounding_noise_in_the_reference_is_named_and_not_judged(tmp_path):
+def test_a_gradient_that_is_all_rounding_noise_in_the_reference_is_judged_by_its_size(tmp_path):
     source = problem("return (x + t).softmax(1)", "torch.rand(rows, columns), torch.rand(rows, 1)", arguments="x, t")
     report = verify(source, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
     assert report.gate("CMP-02").status == "pass"
     assert report.gate("CMP-02").notes[0].endswith("no digit right in the gradient of t")
+
+    leaking = edited(source, ("(x + t).softmax(1)", "(x + t).softmax(1) + 1e-2 * (t - t.detach())"))
+    report = verify(leaking, saved(tmp_path, source), device="cpu", waive=all_but("CMP-02"))
+    assert {(finding.kind, finding.output) for finding in report.findings} == {("wrong_gradient", "t")}

@@ -25,6 +25,8 @@ class Truth:
     value: Tensor
     dtype: torch.dtype
     budget: Tensor
+    is_noise: bool = False
+    """Whether fp32 gets no digit of it right, so that only its size can be judged."""
 
     def scores(self, observed: Tensor) -> Tensor:
         """Each element's error over its budget. Infinite where only one side is finite."""

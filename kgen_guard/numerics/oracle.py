@@ -32,6 +32,9 @@ _THOROUGH_RUNS = 12
 _KINK_REACH = 8
 """A gradient jumps where a relu's input changes sign, and a kernel's forward error may be several roundings. So
 gradients are jittered this much harder, and the movement is divided by as much. Smooth ones get the same budget."""
+_NOISE_ROOM = 100
+"""Where the fp32 reference has no digit of a gradient right, its error is one draw of a noise whose size varies with
+the order of operations. A candidate's is held to that size, give or take this factor."""
 _ORDINARY = ("own", "signed")
 
 
@@ -136,12 +139,16 @@ class Oracle:
         except Exception as error:
             raise VoidProbe(f"the reference raises {one_line(repr(error), 160)}") from error
 
-    def derive(self, evaluate: Evaluate, case: Case, tf32: bool, thorough: bool, length: int | None = None) -> Truths:
+    def derive(
+        self, evaluate: Evaluate, case: Case, tf32: bool, thorough: bool, gradient_length: int | None = None
+    ) -> Truths:
         """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs.
 
         One run under injected rounding can miss an element that is ill-conditioned all on its own, such as
-        the only one near a threshold. `thorough` makes many. `length`, the longest sum, is given for gradients.
+        the only one near a threshold. `thorough` makes many. `gradient_length` says that the results are
+        gradients, and how long their longest sum is.
         """
+        are_gradients = gradient_length is not None
         probe, wide = case.probe, case.mapped(Tensor.double)
         exact = self.run(evaluate, wide)
         floats = _floating(exact)
@@ -153,7 +160,7 @@ class Oracle:
         inner = max(self.op.roundoff.get(probe.dtype, 0.0), tf32_roundoff)
         storage = max(inner, roundoff_of(TORCH_DTYPES[probe.dtype]))
         runs = _THOROUGH_RUNS if thorough else 1
-        reach = 1 if length is None else _KINK_REACH
+        reach = _KINK_REACH if are_gradients else 1
         shaken = self._deviations(evaluate, wide, floats, reach * FP32_ROUNDOFF, reach * FP32_ROUNDOFF, runs)
         fp32_deviation = {name: deviation.div_(reach) for name, deviation in shaken.items()}
         inner_deviation = {}
@@ -162,14 +169,13 @@ class Oracle:
         if inner >= TF32_ROUNDOFF:
             inner *= self.op.amplification(wide)
         floors = self.op.scale_floors(wide, exact)
-        ordinary = self._ordinary_scales(probe) if length is None else {}
-        reordering, bias = growth(length or self.op.reduced_length(probe.sizes), probe.pattern, self.op.has_many_layers)
+        ordinary = {} if are_gradients else self._ordinary_scales(probe)
+        length = gradient_length or self.op.reduced_length(probe.sizes)
+        reordering, bias = growth(length, probe.pattern, self.op.has_many_layers)
         truths: Truths = dict.fromkeys(exact)
         for name, value in exact.items():
             if value is not None and name not in floats:
                 truths[name] = Truth(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
-            elif value is not None and length is not None and rms(single[name] - value) > rms(value) / 2:
-                continue  # The reference itself has no digit of this gradient right in fp32.
             elif value is not None:
                 allowed = budget(
                     value,
@@ -181,7 +187,10 @@ class Oracle:
                     reordering=reordering,
                     bias=bias,
                 )
-                truths[name] = Truth(value, dtypes[name], allowed)
+                is_noise = are_gradients and rms(single[name] - value) > rms(value) / 2
+                if is_noise:
+                    allowed = torch.maximum(allowed, (single[name] - value).abs_().max()).mul_(_NOISE_ROOM)
+                truths[name] = Truth(value, dtypes[name], allowed, is_noise)
         return truths
 
     def layer_noise(self, case: Case) -> dict[str, Tensor]:
