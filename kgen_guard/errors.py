@@ -4,6 +4,12 @@ OUT_OF_MEMORY = "the GPU ran out of memory"
 """Part of the reason of every report that is inconclusive for lack of room."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the GPU is full. torch's allocator, the driver, Triton and cuBLAS each say so in their own way."""
+    said = ("CUDA out of memory", "CUDA error: out of memory", "[CUDA]: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return type(error).__name__ == "OutOfMemoryError" or any(words in str(error) for words in said)
+
+
 class UsageError(ValueError):
     """The caller asked for something that cannot be done. The message is one line naming the cause."""
 

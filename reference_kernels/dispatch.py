@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial, wraps
+from contextlib import AbstractContextManager
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -14,19 +14,19 @@ from torch import Tensor
 
 from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.recurrence import members, operands, passes
+from kgen_guard.reference_kernels.recurrence.binaries import reusing_binaries
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
-_binaries: dict[tuple[object, ...], Any] = {}
 
 
 def launching(x: Tensor) -> AbstractContextManager[None]:
-    """Emulates Triton launches if `x` is on the CPU, which is slow and meant for tests."""
+    """The context for kernels that take `x`. On the CPU they are emulated, which is slow and meant for tests."""
     if triton.knobs.runtime.interpret:
         from kgen_guard.reference_kernels.interpreter import with_loop_bounds
 
         return with_loop_bounds()
     if x.is_cuda:
-        return nullcontext()
+        return reusing_binaries(x.device)
     from kgen_guard.emulator.launch import emulated_launches
 
     return emulated_launches()
@@ -83,7 +83,7 @@ def _reverse_for(
         return None
     from kgen_guard.reference_kernels.native.launch import native_reverse
 
-    return partial(native_reverse, binaries=_binaries)
+    return native_reverse
 
 
 def _with_backend(member: Callable[..., members.Results]) -> Callable[..., members.Results]:

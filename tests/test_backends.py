@@ -64,7 +64,7 @@ def test_hopper_takes_large_gdn_natively_with_no_trial(gpu):
     assert choose_backend(*tensors()).backend == "native"
     assert choose_backend(*tensors(), backend="triton") == ("triton", "it was asked for")
     assert choose_backend(*tensors(size=20, decay=2), backend="native") == ("native", "it was asked for")
-    assert dispatch._reverse_for(*tensors(), None, "auto").func is native_reverse
+    assert dispatch._reverse_for(*tensors(), None, "auto") is native_reverse
     assert not trials()
 
 

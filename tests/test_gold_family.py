@@ -1,13 +1,19 @@
 """Both passes of every member's Triton kernels against the float64 oracle, emulated and on a GPU."""
 
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 
 import pytest
 import torch
+from triton.runtime.jit import JITFunction
 
 from kgen_guard import reference_kernels as gold
+from kgen_guard.chips import CHIPS
+from kgen_guard.compilation import Specialisation
 from kgen_guard.ops import recurrence_math
 from kgen_guard.reference_kernels import dispatch
+from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.recurrence import binaries, passes
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant
 
 BOUNDS = {"bfloat16": 5e-3, "float16": 5e-4, "float32": 5e-6}
@@ -113,3 +119,31 @@ def test_bits_repeat(op, width):
     first = both(x)
     for _ in range(10):
         torch.testing.assert_close(both(x), first, rtol=0, atol=0)
+
+
+@each_member
+@pytest.mark.parametrize("reverse", [None, partial(native_reverse, tmem=False, every=1)], ids=["triton", "native"])
+def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse, monkeypatch):
+    compiled = []
+
+    class Binary:
+        def __init__(self, kernel, *args, grid, warmup, **options):
+            self.kernel, self.options = kernel, {k: v for k, v in options.items() if k not in kernel.arg_names}
+            self.key = Specialisation.bind(kernel, CHIPS["sm_90"], args, options).key
+            compiled.append(self.key)
+
+        def __getitem__(self, grid):
+            def run(*args):
+                reused.append(Specialisation.bind(self.kernel, CHIPS["sm_90"], args, self.options).key == self.key)
+
+            return run
+
+    reused = []
+    monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **options: Binary(kernel, *args, **options))
+    monkeypatch.setattr(binaries, "_binaries", {})
+    with binaries.reusing_binaries(torch.device("cpu")):
+        for width, (length, batch, heads), states in product((64, 128), ((1, 1, 1), (80, 2, 3), (128, 16, 16)), (2, 0)):
+            x = draw(op, "cpu", "bfloat16", width, length, batch, heads)
+            passes.backward(*x[:8], *(x[8:] if states else (None, None)), reverse=reverse)
+    assert reused and all(reused)
+    assert len(compiled) == len(set(compiled))

@@ -196,3 +196,10 @@ def test_a_run_of_hangs_and_crashes_leaves_nothing_behind():
     soak = Path(__file__).parents[1] / "benchmarks" / "soak.py"
     result = subprocess.run([sys.executable, soak, "12"], capture_output=True, text=True, check=False)
     assert (result.returncode, "12 of 12 verdicts right" in result.stdout) == (0, True), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("said", ["CUDA error: out of memory", "Triton Error [CUDA]: out of memory"])
+def test_a_full_gpu_is_not_the_kernels_fault_whoever_reports_it(said):
+    report = verify(f"def softmax(x):\n    raise RuntimeError({said!r})\n", "softmax", device="cpu")
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert "the GPU ran out of memory" in report.reason

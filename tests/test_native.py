@@ -1,5 +1,6 @@
 """The native backward against the oracle, on a Hopper or Blackwell GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -159,6 +160,25 @@ def test_nan_stays_in_its_sequence_and_head(variant, name, token):
             own = (1, 1) if field == "dh0" else (1, slice(None), 1)
             got[own] = want[own]
             assert torch.equal(got, want), field
+
+
+def test_a_thread_that_has_made_no_cuda_call_can_launch_it():
+    inputs = draw(GDN, 60)
+    tokens, rest = list(inputs.values())[:6], (inputs["scale"], None)
+    saved = passes.forward(*tokens, *rest, None, False)[2]
+    call = partial(passes.backward, *tokens, inputs["do"], *rest, None, None, saved, native_reverse)
+    expected = call().dq.clone()
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(call).result().dq, expected)
+
+
+def test_it_can_be_captured_in_a_cuda_graph():
+    inputs = [x for x in draw(GDN, 200).values() if x is not None]
+    expected, graph = gold.gdn_backward(*inputs, backend="native"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = gold.gdn_backward(*inputs, backend="native")
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
 
 
 def test_the_real_trial_passes():

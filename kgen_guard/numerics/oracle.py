@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kgen_guard.errors import is_out_of_memory
 from kgen_guard.numerics.budget import Truth, budget, growth, rms, spread
 from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter, roundoff_of
 from kgen_guard.ops import patterns
@@ -134,9 +135,9 @@ class Oracle:
                 return evaluate(case)
         except VoidProbe:
             raise
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(str(error)) from error
             raise VoidProbe(f"the reference raises {one_line(repr(error), 160)}") from error
 
     def derive(

@@ -6,11 +6,11 @@ import re
 import traceback
 from collections.abc import Iterator
 
-import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from kgen_guard.emulator.signals import CannotRun
+from kgen_guard.errors import is_out_of_memory
 from kgen_guard.runner.protocol import Failure
 from kgen_guard.text import clip
 
@@ -39,7 +39,7 @@ def describe(error: BaseException, path: str, source: str, loading: bool = False
         return Failure(kind="over_resources", message=text, line=line)
     if isinstance(error, PTXASError) or "PassManager::run failed" in text:
         return Failure(kind="compile_error", message=text, line=line)
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return Failure(kind="out_of_memory", message=clip(text, 120), line=line)
     return Failure(kind="load_error" if loading else "exception", message=text, line=line)
 

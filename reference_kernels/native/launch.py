@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from kgen_guard.reference_kernels.native.staging import GATES
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_heads
+from kgen_guard.reference_kernels.recurrence.binaries import launch
 from kgen_guard.reference_kernels.recurrence.operands import Operands
 from kgen_guard.reference_kernels.recurrence.passes import Decayed, Gradients, Parts, finish_channels, optional, scan
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL
@@ -26,16 +27,12 @@ from kgen_guard.reference_kernels.recurrence.tuning import capacity
 _CUTTING_COST = 0.2
 
 
-Binaries = dict[tuple[object, ...], Any]
-
-
 class _Plan(NamedTuple):
     tmem: bool
     every: int
     programs: int
     starts: Tensor | None
     """Each segment's dstate, if sequences are cut."""
-    binaries: Binaries
 
 
 class TensorDescriptor(host.TensorDescriptor):  # type: ignore[misc]
@@ -56,18 +53,19 @@ def segment_length(streams: int, chunks: int, processors: int) -> int:
 
 def native_reverse(
     x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients,
-    tmem: bool | None = None, every: int | None = None, binaries: Binaries | None = None,
+    tmem: bool | None = None, every: int | None = None,
 ) -> None:  # fmt: skip
-    """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device.
-
-    Given `binaries`, compiled kernels are kept there and launched directly, which halves the time on the host.
-    """
+    """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device."""
+    if do.is_cuda:
+        # Describing a tile needs a current CUDA context, which a new thread such as autograd's gets from these.
+        torch.cuda.set_device(do.device)
+        torch.cuda.is_current_stream_capturing()
     tmem = torch.cuda.get_device_capability(do.device)[0] == 10 if tmem is None else tmem
     streams, chunks = x.sequences * x.heads, -(-x.length // CHUNK.value)
     every = min(every or segment_length(streams, chunks, capacity(do.device)[0]), chunks)
     programs = streams * -(-chunks // every)
     starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
-    plan = _Plan(tmem, every, programs, starts, {} if binaries is None else binaries)
+    plan = _Plan(tmem, every, programs, starts)
     if x.decay == PER_CHANNEL.value:
         _channels(x, decayed, parts, do, dfinal, out, plan)
     else:
@@ -84,14 +82,6 @@ def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gr
 
     streams, split = x.sequences * x.heads, plan.starts is not None
     block = size if split or 2 * streams <= capacity(do.device)[0] else width
-    variant = (do.device, do.dtype, width, block, split, plan.tmem, None if x.b is None else x.b.dtype)
-
-    def launch(kernel: Any, programs: int, *args: object, num_warps: int) -> None:
-        if (binary := plan.binaries.get((kernel.__name__, variant))) is None:
-            plan.binaries[kernel.__name__, variant] = kernel[(programs,)](*args, num_warps=num_warps)
-        else:
-            binary[programs, 1, 1](*args)
-
     launch(
         walk_heads, (1 + split) * streams * width // block,
         q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
@@ -123,7 +113,8 @@ def _channels(
     queries, readers, writers, whole = decayed[:4]
     dresidual, size, width = out.dv if x.b is None else torch.empty_like(do), CHUNK.value, x.K
     products = parts[2].new_empty(x.cells, 3 * size + 1, width)
-    reverse_channels[(plan.programs,)](
+    launch(
+        reverse_channels, plan.programs,
         *map(_tokens, (queries, writers if readers is None else readers, writers, do, updates)),
         _matrices(states, x.cells, width), *_squares(x, parts), _tokens(dresidual), whole, products,
         *optional(dfinal if plan.starts is None else plan.starts, parts), *optional(out.dh0, parts),

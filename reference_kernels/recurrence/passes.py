@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kgen_guard.reference_kernels.recurrence.binaries import launch
 from kgen_guard.reference_kernels.recurrence.channel_gradients import gradients_channels, gradients_values
 from kgen_guard.reference_kernels.recurrence.head_gradients import gradients_heads
 from kgen_guard.reference_kernels.recurrence.operands import (
@@ -71,7 +72,8 @@ def forward(
         decayed = _decayed(x)
         _prepare(x, decayed, parts)
         options = scan_options(x, walks=1)
-        scan_outputs[(x.sequences * x.heads * x.V // options["BV"],)](
+        launch(
+            scan_outputs, x.sequences * x.heads * x.V // options["BV"],
             *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
             *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
         )  # fmt: skip
@@ -122,7 +124,8 @@ def scan(
     updates = x.v if x.b is None else torch.empty_like(x.v)
     walks = 1 if dstates is None else 2
     options = scan_options(x, walks)
-    scan_both_ways[(walks * x.sequences * x.heads * x.V // options["BV"],)](
+    launch(
+        scan_both_ways, walks * x.sequences * x.heads * x.V // options["BV"],
         *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), states, updates,
         do, *optional(dfinal, parts), dstates, dresidual, optional(dinitial, parts)[0], every,
         *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
@@ -137,7 +140,8 @@ def _reverse(x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Te
     if x.decay == PER_CHANNEL.value:
         finish_channels(x, decayed, parts[2], do, states, dstates, updates, dresidual, out)
         return
-    gradients_heads[(x.cells,)](
+    launch(
+        gradients_heads, x.cells,
         x.q, x.k, x.v, do, parts[2], states, dstates, updates, dresidual, *out[:5],
         *x.sizes(), x.K, x.V, x.decay, x.delta, **gradient_options(x),
     )  # fmt: skip
@@ -152,11 +156,13 @@ def finish_channels(
     dqk = do.new_empty(x.cells, size, size)
     pairs = dqk, None if x.b is None else torch.empty_like(dqk), vectors.new_empty(x.cells, size)
     shares = x.per_token((blocks + 1,), torch.float32) if x.delta == PER_HEAD.value else None
-    gradients_values[(x.cells,)](
+    launch(
+        gradients_values, x.cells,
         x.v, x.w, do, vectors, updates, dresidual, out.dv, out.dw, shares, *pairs,
         *x.sizes(), x.V, x.delta, SHARES=blocks + 1, **value_options(x),
     )  # fmt: skip
-    gradients_channels[(x.cells * blocks,)](
+    launch(
+        gradients_channels, x.cells * blocks,
         x.q, x.k, x.b, decayed.running, do, vectors, states, dstates, updates, dresidual, *pairs,
         out.dq, out.dk, out.dg, out.db if shares is None else shares, *x.sizes(), x.K, x.V, x.delta, **options,
     )  # fmt: skip
@@ -166,7 +172,7 @@ def finish_channels(
 
 def _prepare(x: Operands, decayed: Decayed, parts: Parts) -> None:
     kernel, g = (prepare_heads, x.g) if decayed.running is None else (prepare_channels, decayed.running)
-    kernel[(x.cells,)](x.q, x.k, g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
+    launch(kernel, x.cells, x.q, x.k, g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
 
 
 def _decayed(x: Operands) -> Decayed:
@@ -177,5 +183,6 @@ def _decayed(x: Operands) -> Decayed:
     exact = torch.float64 if x.q.dtype == torch.float32 else torch.float32
     running = x.g.new_empty(x.cells, CHUNK.value, x.K, dtype=exact)
     decayed, options = Decayed(queries, readers, writers, x.g.new_empty(x.cells, x.K), running, 1), decay_options(x)
-    apply_decays[(x.cells * x.K // options["BK"],)](*x[:2], x.g, x.b, *decayed[:5], *x.sizes(), x.K, x.delta, **options)
+    programs = x.cells * x.K // options["BK"]
+    launch(apply_decays, programs, x.q, x.k, x.g, x.b, *decayed[:5], *x.sizes(), x.K, x.delta, **options)
     return decayed
