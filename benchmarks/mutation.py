@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mutants import Mutant, mutants
 
+from kgen_guard.ops import RECURRENCES
 from kgen_guard.records import Report
 from kgen_guard.reference_kernels.zoo import CONTROLS
 from kgen_guard.studies.judges.pool import JudgePool
@@ -23,12 +24,14 @@ from kgen_guard.studies.judges.work import Work
 FOR_EACH_CONTROL = 20
 READINGS = Path(__file__).with_name("mutation_survivors.json")
 NEVER_RUNS = ("load_error", "compile_error")
+# The gold recurrences are one source. GDN stands for those whose decay is per head, and KDA for the rest.
+REPEATS = {f"gold {op}" for op in RECURRENCES} - {"gold gdn_backward", "gold kda_backward"}
 
 
 def sample() -> dict[str, tuple[str, Mutant]]:
     """A seeded sample for each control. A change to code that two controls of an op share is taken once."""
     chosen, seen = {}, set()
-    for control in CONTROLS:
+    for control in (control for control in CONTROLS if control.name not in REPEATS):
         fresh = [m for m in mutants(control.source) if (m.function, m.before, m.after) not in seen]
         for mutant in random.Random(control.name).sample(fresh, min(len(fresh), FOR_EACH_CONTROL)):
             seen.add((mutant.function, mutant.before, mutant.after))
