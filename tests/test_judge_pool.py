@@ -6,6 +6,7 @@ from kgen_guard import UsageError
 from kgen_guard.errors import VerifierError
 from kgen_guard.settings import Settings
 from kgen_guard.studies.judges.pool import JudgePool
+from kgen_guard.studies.judges.process import JudgeProcess
 from kgen_guard.studies.judges.site import Site
 from kgen_guard.studies.judges.work import JudgeLost, Unjudged, Work
 
@@ -59,3 +60,11 @@ def test_leaving_the_pool_stops_busy_judges_and_cancels_their_work():
         futures = [pool.submit(Work(kernel)) for kernel in "ab"]
         begun.wait(60)
     assert judge.stopped.is_set() and all(future.cancelled() for future in futures)
+
+
+def test_a_judge_that_loses_its_parent_ends_without_a_traceback(capfd):
+    judge = JudgeProcess(Settings())
+    with judge._start() as process:
+        judge._pipe.close()
+        assert process.wait(60) == 1
+    assert "Traceback" not in capfd.readouterr().err
