@@ -127,11 +127,14 @@ EXTREMES: dict[str, Callable[[Inputs], Inputs]] = {
 @each_kernel
 @each_dtype
 @pytest.mark.parametrize("extreme", EXTREMES)
-def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str) -> None:
+def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str, request) -> None:
     x = draw((4, 200, 8, 128, 128), dtype)
-    # With one key, a chunk's 64 updates telescope. Each is rounded to bf16, and those errors add up as a random walk.
-    telescopes = kernel is gold and dtype == torch.bfloat16 and extreme.startswith("one key")
-    assert_accurate(kernel, x | EXTREMES[extreme](x), 64**0.5 if telescopes else 1)
+    x |= EXTREMES[extreme](x)
+    if kernel is gold and dtype == torch.bfloat16 and extreme.startswith("one key"):
+        assert_accurate(kernel, x, magnified=3)  # The miss below must not grow.
+        why = "a chunk's 64 updates telescope and their roundings to bf16 do not: on an H200, up to 1.3e-2"
+        request.applymarker(pytest.mark.xfail(reason=why))
+    assert_accurate(kernel, x)
 
 
 @pytest.mark.gpu
