@@ -26,8 +26,8 @@ from triton.runtime.interpreter import TensorHandle
 from kgen_guard.emulator.formats import storage_type, stored, values
 from kgen_guard.emulator.launch import emulated_launches
 
-if triton.__version__.startswith("3.6."):
-    pytest.skip("tilelens does not import on Triton 3.6", allow_module_level=True)
+if triton.__version__.startswith(("3.6.", "3.9.")):
+    pytest.skip("tilelens 3.1.1 runs on neither Triton 3.6 nor 3.9", allow_module_level=True)
 
 # The front end first. Left to itself, tilelens imports it during a launch and so forgets which program is running.
 import_module("tilelens.core.frontend.gluon")

@@ -17,7 +17,7 @@ from kgen_guard.verifier import examine
 LEFT_TO_SELFCHECK = (
     "GDN a chunk at a time in fp32",
     "packed GDN, a sequence at a time",
-    *(f"gold {op}" for op in RECURRENCES),
+    *(f"gold {op}" for op in RECURRENCES if op != "gdn_backward"),
 )
 
 
