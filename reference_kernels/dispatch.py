@@ -22,9 +22,9 @@ _Operand = TypeVar("_Operand", Tensor, Tensor | None)
 def launching(x: Tensor) -> AbstractContextManager[None]:
     """The context for kernels that take `x`. On the CPU they are emulated, which is slow and meant for tests."""
     if triton.knobs.runtime.interpret:
-        from kgen_guard.reference_kernels.interpreter import with_loop_bounds
+        from kgen_guard.reference_kernels.interpreter import corrected_interpreter
 
-        return with_loop_bounds()
+        return corrected_interpreter()
     if x.is_cuda:
         return reusing_binaries(x.device)
     from kgen_guard.emulator.launch import emulated_launches
