@@ -38,6 +38,7 @@ def test_every_variant_compiles_for_blackwell_and_fits(cli, tmp_path):
     counts = Counter(kernel["name"] for kernel in record["kernels"])
     assert counts["reverse_heads"] >= 6 and counts["reverse_channels"] >= 4
     assert counts["prepare_heads"] >= 4 and counts["walk_heads"] >= 12
+    assert min(counts[name] for name in ("scan_outputs", "scan_both_ways", "gradients_heads")) >= 2
     for kernel in record["kernels"]:
         assert kernel["cubin_bytes"] > 0 and kernel["tcgen05_mma"] > 0 and kernel["wgmma"] == 0
         assert 0 < kernel["tmem_columns"] <= 512 and 0 < kernel["shared_bytes"] <= 227 * 1024

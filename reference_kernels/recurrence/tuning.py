@@ -38,7 +38,7 @@ def scan_options(x: Operands, walks: int) -> Options:
     if not roomy or x.K > 128:
         return {"BV": 64, "STAGES": 1, "num_warps": 4}
     wide = x.V >= 128 and walks * x.sequences * x.heads * x.V // 64 > processors
-    wide &= not tmem or walks == 1  # Both walks together would need 544 columns.
+    wide &= not tmem  # It would need up to 608 columns.
     stages = 2 if x.decay == PER_CHANNEL.value else 3
     return {"BV": 128 if wide else 64, "STAGES": stages, "num_warps": 8 if wide else 4}
 

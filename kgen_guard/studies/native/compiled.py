@@ -1,4 +1,4 @@
-"""Compiles whatever the native path's host code launches, for a chip that need not be present."""
+"""Compiles what the native backward launches, with its forward and fallback, for a chip that need not be present."""
 
 from __future__ import annotations
 
@@ -58,6 +58,9 @@ def _launches(chip: Chip, ops: Sequence[str]) -> list[tuple[Specialisation, str]
                     patch.object(tuning, "capacity", return_value=capacity),
                 ):
                     passes.backward(*inputs, reverse=reverse)
+                    if variant.dtype == "bfloat16":  # In fp16 these two work in fp32, partly with older instructions.
+                        passes.forward(*inputs[:6], *inputs[7:9], None, True)
+                        passes.backward(*inputs)
     return list(launches.values())
 
 
