@@ -13,7 +13,7 @@ from kgen_guard.compilation import Specialisation
 from kgen_guard.ops import recurrence_math
 from kgen_guard.reference_kernels import dispatch
 from kgen_guard.reference_kernels.native.launch import native_reverse
-from kgen_guard.reference_kernels.recurrence import binaries, passes
+from kgen_guard.reference_kernels.recurrence import binaries, passes, tuning
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant
 
 BOUNDS = {"bfloat16": 5e-3, "float16": 5e-4, "float32": 5e-6}
@@ -59,6 +59,11 @@ def test_values(op, dtype, device):
 def test_head_sizes(op, dtype, width):
     for heads in (4, 24):  # Many heads take the wide scan.
         assert_accurate(draw(op, "cuda", dtype, width, heads=heads), dtype)
+
+
+def test_blackwells_narrow_scan_for_the_widest_keys(monkeypatch):
+    monkeypatch.setattr(tuning, "capacity", lambda device: (148, True, True))
+    assert_accurate(draw("gdn_backward", "cpu", width=192, length=70, batch=1), "bfloat16")
 
 
 @pytest.mark.parametrize("op", ["ssd_backward", "kda_backward"])

@@ -35,6 +35,8 @@ def scan_options(x: Operands, walks: int) -> Options:
     if x.q.dtype == torch.float32:
         return {"BV": 32 if x.K == 64 else 16, "STAGES": 1, "num_warps": 8, "maxnreg": 255}
     processors, roomy, tmem = capacity(x.q.device)
+    if tmem and x.K > 128:  # Triton 3.6 would need 576 columns of tensor memory for 64 values.
+        return {"BV": 32, "STAGES": 1, "num_warps": 4}
     if not roomy or x.K > 128:
         return {"BV": 64, "STAGES": 1, "num_warps": 4}
     wide = x.V >= 128 and walks * x.sequences * x.heads * x.V // 64 > processors
