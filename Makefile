@@ -5,13 +5,15 @@ BIN := $(VENV)/bin
 # The environment is installed without bytecode. If none could be kept, every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint
+.PHONY: run test pytest lint
 
 # A new folder each time, so that the kernels are verified live and not read from a stored run.
 run: $(VENV)/.installed
 	$(BIN)/kgen-guard loop --op gdn_backward --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: lint
+test: lint pytest
+
+pytest: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.installed
