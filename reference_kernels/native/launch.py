@@ -60,12 +60,12 @@ def native_reverse(
         # Describing a tile needs a current CUDA context, which a new thread such as autograd's gets from these.
         torch.cuda.set_device(do.device)
         torch.cuda.is_current_stream_capturing()
-    tmem = torch.cuda.get_device_capability(do.device)[0] == 10 if tmem is None else tmem
+    processors, _, has_tmem = capacity(do.device)
     streams, chunks = x.sequences * x.heads, -(-x.length // CHUNK.value)
-    every = min(every or segment_length(streams, chunks, capacity(do.device)[0]), chunks)
+    every = min(every or segment_length(streams, chunks, processors), chunks)
     programs = streams * -(-chunks // every)
     starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
-    plan = _Plan(tmem, every, programs, starts)
+    plan = _Plan(has_tmem if tmem is None else tmem, every, programs, starts)
     if x.decay == PER_CHANNEL.value:
         _channels(x, decayed, parts, do, dfinal, out, plan)
     else:

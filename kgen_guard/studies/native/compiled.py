@@ -58,7 +58,8 @@ def _launches(chip: Chip, ops: Sequence[str]) -> list[tuple[Specialisation, str]
                     patch.object(tuning, "capacity", return_value=capacity),
                 ):
                     passes.backward(*inputs, reverse=reverse)
-                    if variant.dtype == "bfloat16":  # In fp16 these two work in fp32, partly with older instructions.
+                    # Segments do not alter these two. In fp16 they work in fp32, partly with older instructions.
+                    if op in ops and not way and variant.dtype == "bfloat16":
                         passes.forward(*inputs[:6], *inputs[7:9], None, True)
                         passes.backward(*inputs)
     return list(launches.values())
