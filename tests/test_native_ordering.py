@@ -32,7 +32,9 @@ def record(member, width, tmem, walk=None):
 
 @cache
 def recorded(variant):
-    return Dependences(record(*variant))
+    program = Dependences(record(*variant))
+    assert program.find("copy_out") or variant[-1] == "backwards"
+    return program
 
 
 @pytest.fixture(params=VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
