@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise, product
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -63,7 +64,10 @@ def test_head_sizes(op, dtype, width):
 
 def test_blackwells_narrow_scan_for_the_widest_keys(monkeypatch):
     monkeypatch.setattr(tuning, "capacity", lambda device: (148, True, True))
+    chosen = Mock(wraps=tuning.scan_options)
+    monkeypatch.setattr(passes, "scan_options", chosen)
     assert_accurate(draw("gdn_backward", "cpu", width=192, length=70, batch=1), "bfloat16")
+    assert {tuning.scan_options(*call.args, **call.kwargs)["BV"] for call in chosen.mock_calls} == {32}
 
 
 @pytest.mark.parametrize("op", ["ssd_backward", "kda_backward"])
