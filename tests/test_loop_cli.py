@@ -64,8 +64,8 @@ def test_no_reply_is_paid_for_twice_after_kill_9_or_ctrl_c(server):
         rival = loop(*job)
         assert rival.returncode == 2 and "another run is using" in rival.stderr
         process.send_signal(signal.SIGINT)
-        said = process.stdout.read()
-        assert process.wait() == 130 and "same command resumes" in said
+        said, _ = process.communicate(timeout=120)
+        assert process.returncode == 130 and "same command resumes" in said
         assert "\x1b" not in said and "[/bold]" in said
 
     with started(*job) as process:
