@@ -28,10 +28,8 @@ class Mutant:
     before: str
     after: str
     source: str
-
-    @property
-    def id(self) -> str:
-        return hashlib.sha256(self.source.encode()).hexdigest()[:10]
+    id: str
+    """A digest of the changed function alone, so that a reading outlives edits to the rest of the source."""
 
 
 def _parsed(text: str) -> ast.expr:
@@ -98,11 +96,13 @@ def mutants(source: str) -> Iterator[Mutant]:
         for place, node in enumerate(_nodes(function)):
             for which in range(len(list(_variants(node)))):
                 tree = ast.parse(source)
-                target = _nodes([n for n in tree.body if isinstance(n, ast.FunctionDef)][number])[place]
+                changed = [n for n in tree.body if isinstance(n, ast.FunctionDef)][number]
+                target = _nodes(changed)[place]
                 kind, new = list(_variants(target))[which]
                 text = ast.unparse(_Swap(target, new).visit(tree)) + "\n"
                 before, after = next(pair for pair in zip(original, text.splitlines(), strict=True) if len({*pair}) > 1)
-                yield Mutant(kind, function.name, before.strip(), after.strip(), text)
+                digest = hashlib.sha256(ast.unparse(changed).encode()).hexdigest()[:10]
+                yield Mutant(kind, function.name, before.strip(), after.strip(), text, digest)
 
 
 def _nodes(function: ast.FunctionDef) -> list[ast.AST]:
