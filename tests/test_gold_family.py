@@ -13,14 +13,16 @@ from kgen_guard.chips import CHIPS
 from kgen_guard.compilation import Specialisation
 from kgen_guard.ops import recurrence_math
 from kgen_guard.reference_kernels import dispatch
+from kgen_guard.reference_kernels.native import units
 from kgen_guard.reference_kernels.native.launch import native_reverse
 from kgen_guard.reference_kernels.recurrence import binaries, passes, tuning
-from kgen_guard.reference_kernels.variants import MEMBERS, Variant
+from kgen_guard.reference_kernels.variants import MEMBERS, Variant, variants_of
 
 BOUNDS = {"bfloat16": 5e-3, "float16": 5e-4, "float32": 5e-6}
 RESULTS = ("o", "final", "dq", "dk", "dv", "dg", "db", "dw", "dh0")
 each_member = pytest.mark.parametrize("op", MEMBERS)
 PER_CHANNEL = ("gla_backward", "kda_backward", "gdn2_backward")
+CROWDED_MISS = pytest.mark.xfail(reason="dbeta is 5.4e-3 off", raises=AssertionError)
 
 
 def draw(op, device, dtype="bfloat16", width=64, length=150, batch=2, heads=2):
@@ -86,6 +88,13 @@ def test_channels_that_forget_at_once_beside_channels_that_keep(op, device):
     assert_accurate(x, "bfloat16")
 
 
+@pytest.mark.parametrize("op", ["gdn_backward", pytest.param("kda_backward", marks=CROWDED_MISS)])
+def test_keys_at_a_mean_cosine_of_one_half(op, device):
+    x = draw(op, device, width=128, batch=1)
+    x[1] = torch.nn.functional.normalize(x[1].float() + x[1][:, -1:], dim=-1).bfloat16()
+    assert_accurate(x, "bfloat16")
+
+
 @pytest.mark.parametrize("op", [op for op in MEMBERS if op != "linear_attention_backward"])
 def test_all_is_finite_at_a_log_decay_of_minus_twenty(op, device):
     x = draw(op, device, length=81, batch=1)
@@ -139,7 +148,8 @@ def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse
         def __init__(self, kernel, *args, grid, warmup, **options):
             self.kernel, self.options = kernel, {k: v for k, v in options.items() if k not in kernel.arg_names}
             self.key = Specialisation.bind(kernel, CHIPS["sm_90"], args, options).key
-            compiled.append(self.key)
+            if kernel.fn.__module__ != units.__name__:  # Triton itself finds those binaries.
+                compiled.append(self.key)
 
         def __getitem__(self, grid):
             def run(*args):
@@ -151,8 +161,8 @@ def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **options: Binary(kernel, *args, **options))
     monkeypatch.setattr(binaries, "_binaries", {})
     with binaries.reusing_binaries(torch.device("cpu")):
-        for width, (length, batch, heads), states in product((64, 128), ((1, 1, 1), (80, 2, 3), (128, 16, 16)), (2, 0)):
-            x = draw(op, "cpu", "bfloat16", width, length, batch, heads)
+        for one, sizes, states in product(variants_of(op), ((1, 1, 1), (80, 2, 3), (128, 16, 16)), (2, 0)):
+            x = draw(op, "cpu", one.dtype, one.width, *sizes)
             passes.backward(*x[:8], *(x[8:] if states else (None, None)), reverse=reverse)
     assert reused and all(reused)
     assert len(compiled) == len(set(compiled))

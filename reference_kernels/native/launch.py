@@ -37,7 +37,8 @@ class _Plan(NamedTuple):
 
 class TensorDescriptor(host.TensorDescriptor):  # type: ignore[misc]
     def __post_init__(self) -> None:
-        """Operands are aligned and contiguous already, and a call describes sixteen of them."""
+        """Checks nothing: operands are aligned and contiguous already, and a call describes sixteen of them."""
+        self.dtype = self.base.dtype
 
 
 @cache

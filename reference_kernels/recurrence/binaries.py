@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,21 +24,19 @@ def reusing_binaries(device: torch.device) -> Iterator[None]:
 
 
 def launch(kernel: Any, programs: int, *args: Any, **options: int) -> None:
-    """The kernel may specialise on its constexprs and its arguments' types alone, so pointers must be aligned."""
+    """The kernel may specialise on its constexprs and its arguments' dtypes alone.
+
+    So pointers must be aligned, and a descriptor needs a `dtype`, and a block shape that follows from the constexprs.
+    """
     if (device := _device.get()) is None:
         kernel[(programs,)](*args, **options)
         return
-    every = (*args, *(options[name] for name in kernel.arg_names[len(args) :]))
+    every = (*args, *map(options.__getitem__, kernel.arg_names[len(args) :]))
     # Layouts, which are slow to hash, are made once.
     constants = [every[at] if isinstance(every[at], int) else id(every[at]) for at in kernel.constexprs]
-    key = (id(kernel), device, *options.values(), *constants, *map(_type_of, args))
+    dtypes = map(getattr, args, repeat("dtype"), map(type, args))
+    key = (id(kernel), device, *options.values(), *constants, *dtypes)
     if (binary := _binaries.get(key)) is None:
         _binaries[key] = kernel[(programs,)](*args, **options)
     else:
         binary[programs, 1, 1](*every)
-
-
-def _type_of(x: Any) -> object:
-    if isinstance(x, torch.Tensor):
-        return x.dtype
-    return (x.base.dtype, *x.block_shape) if hasattr(x, "block_shape") else type(x)

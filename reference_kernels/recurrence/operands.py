@@ -47,6 +47,12 @@ class Operands(NamedTuple):
         allocate = self.v.new_empty if self.bounds is None else self.v.new_zeros
         return allocate((*self.v.shape[:3], *width), dtype=dtype)
 
+    def like(self, operand: Tensor) -> Tensor:
+        """`per_token` with the operand's width and dtype, which is mostly quicker to allocate."""
+        if self.bounds is None and self.group == 1:
+            return torch.empty_like(operand)
+        return self.per_token(operand.shape[3:], operand.dtype)
+
 
 def operands(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,

@@ -66,7 +66,7 @@ def forward(
     """The outputs, the final state, and what `backward` need not compute again."""
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens)
     saved = saved_in(x.q.dtype, x.cells, b, q.device)
-    o, parts = x.per_token((x.V,), x.v.dtype), parts_of(saved, x)
+    o, parts = x.like(x.v), parts_of(saved, x)
     final = v.new_empty(x.sequences, x.heads, x.K, x.V, dtype=torch.float32) if want_final else None
     with torch.cuda.device_of(q):
         decayed = _decayed(x)
@@ -91,8 +91,8 @@ def backward(
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=reverse is not None)
     saved = saved if saved is not None and saved.dtype == x.q.dtype else None
     parts = parts_of(saved_in(x.q.dtype, x.cells, b, q.device) if saved is None else saved, x)
-    dq, dk, dv = (x.per_token(t.shape[3:], t.dtype) for t in (x.q, x.k, x.v))
-    dg, db, dw = (None if t is None else x.per_token(t.shape[3:], t.dtype) for t in (x.g, x.b, x.w))
+    dq, dk, dv = x.like(x.q), x.like(x.k), x.like(x.v)
+    dg, db, dw = [None if t is None else x.like(t) for t in (x.g, x.b, x.w)]
     wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else torch.empty_like(x.initial))
     with torch.cuda.device_of(q):
         decayed = _decayed(x)
@@ -102,11 +102,11 @@ def backward(
         (reverse or _reverse)(x, decayed, parts, padded(do, x.v.dtype, x.V), dfinal, wide)
     if x.group > 1:
         dq, dk = (d.unflatten(2, (-1, x.group)).sum(3) for d in (dq, dk))
-    dg, db, dw, dh0 = (
+    dg, db, dw, dh0 = [
         None if d is None or t is None else trimmed(d, t.shape, t.dtype)
-        for d, t in zip(wide[3:], (g, b, w, initial_state), strict=True)
-    )
-    dq, dk, dv = (trimmed(d, t.shape, t.dtype) for d, t in ((dq, q), (dk, k), (dv, v)))
+        for d, t in ((dg, g), (db, b), (dw, w), (wide.dh0, initial_state))
+    ]
+    dq, dk, dv = [trimmed(d, t.shape, t.dtype) for d, t in ((dq, q), (dk, k), (dv, v))]
     return Gradients(dq, dk, dv, dg, db, dw, dh0)
 
 
@@ -178,8 +178,8 @@ def _prepare(x: Operands, decayed: Decayed, parts: Parts) -> None:
 def _decayed(x: Operands) -> Decayed:
     if x.g is None or x.decay != PER_CHANNEL.value:
         return Decayed(x.q, None, x.k, None, None, x.group)
-    queries, writers = (torch.empty_like(x.g, dtype=x.q.dtype) for _ in range(2))
-    readers = None if x.b is None else torch.empty_like(queries)
+    queries = torch.empty_like(x.g, dtype=x.q.dtype)
+    readers, writers = None if x.b is None else torch.empty_like(queries), torch.empty_like(queries)
     exact = torch.float64 if x.q.dtype == torch.float32 else torch.float32
     running = x.g.new_empty(x.cells, CHUNK.value, x.K, dtype=exact)
     decayed, options = Decayed(queries, readers, writers, x.g.new_empty(x.cells, x.K), running, 1), decay_options(x)
