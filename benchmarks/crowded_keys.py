@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import torch
 
-from kgen_guard.studies.bench.contenders import line_up
-from kgen_guard.studies.bench.records import Plan
-from kgen_guard.studies.bench.workload import Workload
+from kgen_guard.evals.bench.contenders import line_up
+from kgen_guard.evals.bench.records import Plan
+from kgen_guard.evals.bench.workload import Workload
 
 SHAPE = (2, 512, 8)
 COSINES = (0.0, 0.5, 0.8, 0.95, 1.0)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from mutants import Mutant, mutants
 
-from kgen_guard.ops import RECURRENCES
-from kgen_guard.records import Report
+from kgen_guard.core.records import Report
+from kgen_guard.ops.builtin import RECURRENCES
+from kgen_guard.pool.judges.pool import JudgePool
+from kgen_guard.pool.judges.site import open_site
+from kgen_guard.pool.judges.work import Work
 from kgen_guard.reference_kernels.zoo import CONTROLS
-from kgen_guard.studies.judges.pool import JudgePool
-from kgen_guard.studies.judges.site import open_site
-from kgen_guard.studies.judges.work import Work
 
 FOR_EACH_CONTROL = 20
 READINGS = Path(__file__).with_name("mutation_survivors.json")

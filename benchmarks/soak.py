@@ -17,8 +17,8 @@ import torch
 
 import kgen_guard
 from kgen_guard.reference_kernels.zoo import FAULTS
-from kgen_guard.reference_kernels.zoo.specimen import gold, wrapped
-from kgen_guard.runner import pool
+from kgen_guard.reference_kernels.zoo.case import gold, wrapped
+from kgen_guard.sandbox import fork_server
 
 ZOO = {fault.name: fault for fault in FAULTS}
 SLEEPER = ["sleep", f"600.{os.getpid()}"]
@@ -39,7 +39,7 @@ CANDIDATES = {
 
 
 def leftovers(folder: Path, device: str) -> dict[str, int]:
-    pool.close_idle()
+    fork_server.close_idle()
     gc.collect()
     found = {
         "processes": sum(p.info["cmdline"] == SLEEPER for p in psutil.process_iter(["cmdline"]))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kgen_guard.ops import recurrence_math
+from kgen_guard.ops.builtin import recurrence_math
 from kgen_guard.reference_kernels import training
 
 KEYS = VALUES = 64

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.text import one_line
 from kgen_guard.gates.base import Gate
 from kgen_guard.gates.cmp01_values import Values
 from kgen_guard.gates.cmp02_gradients import Gradients
@@ -17,7 +18,6 @@ from kgen_guard.gates.prc01_dtypes import Dtypes
 from kgen_guard.gates.prc02_accumulator import Accumulator
 from kgen_guard.gates.res01_memory import Memory
 from kgen_guard.gates.res02_resources import Resources
-from kgen_guard.text import one_line
 
 GATES: tuple[Gate, ...] = (
     Values(), Gradients(), Shapes(), ReductionOrder(), Determinism(), Cancellation(),

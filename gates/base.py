@@ -6,8 +6,8 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Probe
+from kgen_guard.core.records import Finding, Probe
+from kgen_guard.probing.context import ProbeContext
 
 
 class Gate(ABC):
@@ -24,12 +24,12 @@ class Gate(ABC):
         return inspect.cleandoc(self.__doc__ or "")
 
     @abstractmethod
-    def probes(self, lab: Lab) -> Iterator[Probe]: ...
+    def probes(self, context: ProbeContext) -> Iterator[Probe]: ...
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        return lab.check(probe)
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+        return context.check(probe)
 
-    def hint(self, lab: Lab, found: Finding) -> str | None:
+    def hint(self, context: ProbeContext, found: Finding) -> str | None:
         """What it suggests that the base probe passes and this finding's probe fails."""
         return None
 
@@ -50,15 +50,15 @@ _CONSTRAINED_HINT = (
 )
 
 
-def pattern_hint(lab: Lab, found: Finding) -> str | None:
+def pattern_hint(context: ProbeContext, found: Finding) -> str | None:
     probe = found.probe
-    if probe is None or probe.pattern == lab.base.pattern:
+    if probe is None or probe.pattern == context.base.pattern:
         return None
-    if probe.target and probe.target not in lab.op.unconstrained() and not lab.op.is_module:
+    if probe.target and probe.target not in context.op.unconstrained() and not context.op.is_module:
         return _CONSTRAINED_HINT.format(probe.target)
-    if len(lab.op.unconstrained()) != len(lab.op.operands()):
+    if len(context.op.unconstrained()) != len(context.op.operands()):
         return None
-    if probe.pattern == "shifted" and found.kind == "wrong_values" and lab.reduced_axes:
+    if probe.pattern == "shifted" and found.kind == "wrong_values" and context.reduced_axes:
         return "It loses digits on input with a large mean, as E[x^2] - E[x]^2 does, or a maximum starts at 0."
     return _PATTERN_HINTS.get(probe.pattern)
 

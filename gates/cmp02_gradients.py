@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kgen_guard.core.records import UPSTREAM, Finding, Probe
 from kgen_guard.gates.base import Gate, assumes_contiguous
-from kgen_guard.judge.comparison import compare, pinpoint
-from kgen_guard.judge.evidence import ProbeFailed, Trial, finding
-from kgen_guard.judge.lab import Lab, values
-from kgen_guard.judge.screening import of_incident
-from kgen_guard.numerics.budget import THRESHOLD, Truth
+from kgen_guard.numerics.budget import THRESHOLD, Expected
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import Adjoint, Case, Op, Outputs, VoidProbe
-from kgen_guard.records import UPSTREAM, Finding, Probe
+from kgen_guard.probing.comparison import compare, pinpoint
+from kgen_guard.probing.context import ProbeContext, values
+from kgen_guard.probing.evidence import ProbeFailed, ProbeRun, finding
+from kgen_guard.probing.screening import of_incident
 
 _STEP = 1e-5
 _FACTOR = -1024.0
@@ -32,25 +32,25 @@ class Gradients(Gate):
     title = "gradients"
     contract = "gradients are the oracle's, and linear in the upstream gradient"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        yield lab.base
-        yield lab.base.but(sizes=lab.op.ragged)
-        if lab.op.adjoint is None:
-            yield lab.base.but(layout="transposed", target=UPSTREAM)
-            yield from (lab.base.but(dtype=dtype) for dtype in lab.op.dtypes)
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        yield context.base
+        yield context.base.but(sizes=context.op.ragged)
+        if context.op.adjoint is None:
+            yield context.base.but(layout="transposed", target=UPSTREAM)
+            yield from (context.base.but(dtype=dtype) for dtype in context.op.dtypes)
 
-    def hint(self, lab: Lab, found: Finding) -> str | None:
+    def hint(self, context: ProbeContext, found: Finding) -> str | None:
         assert found.probe is not None
-        base_fails = any(other.probe == lab.base for other in lab.ledgers[self.id].findings)
+        base_fails = any(other.probe == context.base for other in context.ledgers[self.id].findings)
         if found.probe.target == UPSTREAM and not base_fails:
             return assumes_contiguous(found.probe)
         return None
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        if lab.op.adjoint is None:
-            return _own_backward(lab, probe)
-        trial = lab.observe(probe)
-        return [*_differences(lab, lab.op.adjoint, trial), *_linearity(lab, lab.op.adjoint, trial)]
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+        if context.op.adjoint is None:
+            return _own_backward(context, probe)
+        run = context.observe(probe)
+        return [*_differences(context, context.op.adjoint, run), *_linearity(context, context.op.adjoint, run)]
 
 
 def _direction(like: Tensor, probe: Probe, name: str) -> Tensor:
@@ -58,44 +58,44 @@ def _direction(like: Tensor, probe: Probe, name: str) -> Tensor:
     return torch.randn(like.shape, generator=source, device=like.device).double()
 
 
-def _differences(lab: Lab, adjoint: Adjoint, trial: Trial) -> Iterator[Finding]:
-    wide = trial.case.mapped(Tensor.double)
-    for name, truth in lab.truths(trial.probe, tf32=bool(trial.observation.tf32)).items():
-        gradient, variable = trial.outputs[name], adjoint.gradient_of.get(name)
+def _differences(context: ProbeContext, adjoint: Adjoint, run: ProbeRun) -> Iterator[Finding]:
+    wide = run.case.mapped(Tensor.double)
+    for name, truth in context.truths(run.probe, tf32=bool(run.observation.tf32)).items():
+        gradient, variable = run.outputs[name], adjoint.gradient_of.get(name)
         if truth is None or gradient is None or variable is None:
             continue
-        direction = _direction(gradient, trial.probe, name)
+        direction = _direction(gradient, run.probe, name)
         ahead, behind = (
             float(adjoint.forward(wide.with_values({variable: wide.inputs[variable] + step * direction})))
             for step in (_STEP, -_STEP)
         )
         expected, observed = (ahead - behind) / (2 * _STEP), float((gradient.double() * direction).sum())
         score = abs(observed - expected) / float((truth.budget * direction).norm())
-        lab.ledger.score(score)
+        context.ledger.score(score)
         if not score <= THRESHOLD:
             message = f"{name} disagrees with a finite difference of the forward pass in {variable}"
             evidence = {"expected": expected, "observed": observed, "error_over_budget": score}
-            yield finding("wrong_gradient", message, trial.probe, output=name, **evidence)
+            yield finding("wrong_gradient", message, run.probe, output=name, **evidence)
 
 
-def _linearity(lab: Lab, adjoint: Adjoint, trial: Trial) -> Iterator[Finding]:
+def _linearity(context: ProbeContext, adjoint: Adjoint, run: ProbeRun) -> Iterator[Finding]:
     """Scaling by a power of two is exact, so every gradient must scale with it."""
-    inputs = {name: x * _FACTOR if name in adjoint.upstream else x for name, x in trial.case.inputs.items()}
-    scaled = lab.observe(trial.probe, inputs=inputs).outputs
-    for name, truth in lab.truths(trial.probe, tf32=bool(trial.observation.tf32)).items():
-        once, again = trial.outputs[name], scaled[name]
+    inputs = {name: x * _FACTOR if name in adjoint.upstream else x for name, x in run.case.inputs.items()}
+    scaled = context.observe(run.probe, inputs=inputs).outputs
+    for name, truth in context.truths(run.probe, tf32=bool(run.observation.tf32)).items():
+        once, again = run.outputs[name], scaled[name]
         if truth is None or once is None or again is None or not bool(once.isfinite().all()):
             continue
-        expected = Truth(once.double() * _FACTOR, truth.dtype, truth.budget * abs(_FACTOR))
+        expected = Expected(once.double() * _FACTOR, truth.dtype, truth.budget * abs(_FACTOR))
         scores = expected.scores(again)
         if (score := float(scores.max())) > THRESHOLD:
             yield finding(
                 "nonlinear_gradient",
                 f"{name} does not scale with the upstream gradient when that is multiplied by {_FACTOR:g}",
-                trial.probe,
+                run.probe,
                 error_over_budget=score,
                 cause="A gradient is clipped, or a term that does not depend on the upstream gradient is added.",
-                **pinpoint(lab.op, name, scores > THRESHOLD, again, expected.value, scores),
+                **pinpoint(context.op, name, scores > THRESHOLD, again, expected.value, scores),
             )
             return
 
@@ -114,17 +114,17 @@ def _autograd(op: Op, upstream: Outputs, case: Case) -> Outputs:
     return {name: dx for name, dx in zip(wanted, gradients, strict=True) if dx is not None}
 
 
-def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
+def _own_backward(context: ProbeContext, probe: Probe) -> list[Finding]:
     upstream: Outputs = {
         name: _direction(y.value, probe, name).to(y.dtype) if y is not None and y.dtype.is_floating_point else None
-        for name, y in lab.truths(probe).items()
+        for name, y in context.truths(probe).items()
     }
-    case = lab.case(probe)
-    differentiate = partial(_autograd, lab.op, upstream)
+    case = context.case(probe)
+    differentiate = partial(_autograd, context.op, upstream)
     try:
-        observation, _ = lab.subject.call(probe, case, lambda: None, upstream=list(upstream.values()))
+        observation, _ = context.client.call(probe, case, lambda: None, upstream=list(upstream.values()))
     except ProbeFailed:
-        lab.oracle.run(differentiate, case)  # The probe is void if the reference has no backward either.
+        context.oracle.run(differentiate, case)  # The probe is void if the reference has no backward either.
         raise
     refs = observation.gradients
     if refs is None:
@@ -133,28 +133,28 @@ def _own_backward(lab: Lab, probe: Probe) -> list[Finding]:
         found = of_incident(incident, probe)
         return [found.model_copy(update={"message": f"in its backward, {found.message}"})]
     # A weight's gradient sums over the whole batch.
-    length = max(lab.op.reduced_length(probe.sizes), math.isqrt(lab.op.work(probe.sizes)) * 4)
-    tf32 = "tf32" in lab.settings.allow or bool(observation.tf32)
-    thorough = not lab.oracle.is_large(probe)
-    truths = lab.oracle.derive(differentiate, case, tf32, thorough, length)
+    length = max(context.op.reduced_length(probe.sizes), math.isqrt(context.op.work(probe.sizes)) * 4)
+    tf32 = "tf32" in context.settings.allow or bool(observation.tf32)
+    thorough = not context.oracle.is_large(probe)
+    truths = context.oracle.derive(differentiate, case, tf32, thorough, length)
     if lost := [name for name, truth in truths.items() if truth is not None and truth.is_noise]:
         why = f"in fp32 the reference itself gets no digit right in the gradient of {', '.join(lost[:8])}"
-        lab.ledger.note(f"judged only by size: {why}")
-    paired = lab.subject.counterparts
+        context.ledger.note(f"judged only by size: {why}")
+    paired = context.client.counterparts
     gradients: Outputs = {}
     for name, expected in values(truths).items():
         theirs = paired[name].name if name in paired else name
-        if expected is None or theirs not in refs or name in lab.oracle.frozen_weights:
+        if expected is None or theirs not in refs or name in context.oracle.frozen_weights:
             continue
         if (ref := refs[theirs]) is None:
             return [finding("wrong_gradient", f"its backward gives no gradient for {name}", probe, output=name)]
         flipped = name in paired and paired[name].transposed
         like = expected.reshape(ref.shape) if math.prod(ref.shape) == expected.numel() else expected
-        gradient = lab.subject.fetch(probe, [ref], {name: like})[name]
+        gradient = context.client.fetch(probe, [ref], {name: like})[name]
         assert gradient is not None
         gradients[name] = gradient.mT if flipped else gradient.reshape(expected.shape)
-    result = compare(lab.op, case, gradients, {name: truths[name] for name in gradients})
-    lab.ledger.score(result.score)
+    result = compare(context.op, case, gradients, {name: truths[name] for name in gradients})
+    context.ledger.score(result.score)
     if result.finding is None:
         return []
     changes = {

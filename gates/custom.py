@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from kgen_guard.core.records import Finding, Probe
+from kgen_guard.core.text import one_line
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.evidence import NotRun, finding
-from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Probe
-from kgen_guard.text import one_line
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import NotRun, finding
 
 
 class CustomGate(Gate):
@@ -27,22 +27,22 @@ class CustomGate(Gate):
         """What is wrong with one call, or None. Unless this is overridden, outputs are held against the oracle."""
         return None
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
         try:
-            chosen = [Probe.model_validate(dict(probe)) for probe in self.vary(lab.base)]
+            chosen = [Probe.model_validate(dict(probe)) for probe in self.vary(context.base)]
             for probe in chosen:
-                lab.op.require(probe)
+                context.op.require(probe)
         except Exception as error:
             raise self._broken("vary", error) from None
         return iter(chosen)
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
         if type(self).check is CustomGate.check:
-            return lab.check(probe)
-        trial = lab.observe(probe)
-        case = trial.case.mapped(Tensor.clone)  # The original is cached, and shared with every other gate.
+            return context.check(probe)
+        run = context.observe(probe)
+        case = run.case.mapped(Tensor.clone)  # The original is cached, and shared with every other gate.
         try:
-            message = self.check({**case.inputs, **case.weights}, trial.outputs)
+            message = self.check({**case.inputs, **case.weights}, run.outputs)
             if message is not None and not isinstance(message, str):
                 raise TypeError(f"it must return a message or None, not a {type(message).__name__}")
         except AssertionError as error:

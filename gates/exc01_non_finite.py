@@ -9,13 +9,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from kgen_guard.core.records import Finding, Kind, Plant, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.comparison import pinpoint
-from kgen_guard.judge.evidence import finding
-from kgen_guard.judge.lab import Lab, values
-from kgen_guard.numerics.budget import THRESHOLD, Truth
+from kgen_guard.numerics.budget import THRESHOLD, Expected
 from kgen_guard.ops.base import Case, Outputs, VoidProbe
-from kgen_guard.records import Finding, Kind, Plant, Probe
+from kgen_guard.probing.comparison import pinpoint
+from kgen_guard.probing.context import ProbeContext, values
+from kgen_guard.probing.evidence import finding
 
 _VALUES = (math.nan, math.inf, -math.inf)
 _FEW_WEIGHTS, _MOST_WEIGHTS = 8, 24
@@ -39,61 +39,63 @@ class NonFinite(Gate):
     contract = "swallows no NaN or Inf, and invents none"
     not_applicable = "the op has no floating input"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        weights = [name for name in lab.case(lab.base).weights if name in lab.subject.counterparts]
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        weights = [name for name in context.case(context.base).weights if name in context.client.counterparts]
         few = len(weights) <= _FEW_WEIGHTS
-        for name in (*lab.operands, *(weights if few else [])):
-            yield from (lab.base.but(plant=Plant(input=name, value=value)) for value in _VALUES)
+        for name in (*context.operands, *(weights if few else [])):
+            yield from (context.base.but(plant=Plant(input=name, value=value)) for value in _VALUES)
         if len(weights) > _MOST_WEIGHTS:
-            lab.ledger.note(f"values are planted in a seeded sample of {_MOST_WEIGHTS} of the {len(weights)} weights")
-            weights = random.Random(lab.base.seed).sample(weights, _MOST_WEIGHTS)
+            context.ledger.note(
+                f"values are planted in a seeded sample of {_MOST_WEIGHTS} of the {len(weights)} weights"
+            )
+            weights = random.Random(context.base.seed).sample(weights, _MOST_WEIGHTS)
         for name, value in zip([] if few else weights, itertools.cycle(_VALUES)):
-            yield lab.base.but(plant=Plant(input=name, value=value))
+            yield context.base.but(plant=Plant(input=name, value=value))
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
         if probe.plant is None:
-            return lab.check(probe)
-        clean = lab.truths(probe.but(plant=None))
-        trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)))
-        for name, expected in lab.oracle.exact_cached(trial.case).items():
-            truth, observed = clean[name], trial.outputs[name]
+            return context.check(probe)
+        clean = context.truths(probe.but(plant=None))
+        run = context.observe(probe, lambda: context.oracle.exact_cached(context.case(probe)))
+        for name, expected in context.oracle.exact_cached(run.case).items():
+            truth, observed = clean[name], run.outputs[name]
             if truth is None or expected is None or observed is None or not expected.is_floating_point():
                 continue
-            for kind, bad, message in _faults(lab, trial.case, name, truth, expected, observed.double()):
+            for kind, bad, message in _faults(context, run.case, name, truth, expected, observed.double()):
                 if bad.any():
-                    place = pinpoint(lab.op, name, bad, observed, expected)
+                    place = pinpoint(context.op, name, bad, observed, expected)
                     return [finding(kind, message, probe, cause=_CAUSES.get(kind), **place)]
         return []
 
 
-def _with_finite(lab: Lab, case: Case, value: float) -> Outputs:
+def _with_finite(context: ProbeContext, case: Case, value: float) -> Outputs:
     assert case.probe.plant is not None
     finite = case.probe.but(plant=Plant(input=case.probe.plant.input, value=value))
     with suppress(VoidProbe):
-        return lab.oracle.exact_cached(lab.case(finite))
-    return values(lab.truths(finite.but(plant=None)))
+        return context.oracle.exact_cached(context.case(finite))
+    return values(context.truths(finite.but(plant=None)))
 
 
 def _faults(
-    lab: Lab, case: Case, name: str, clean: Truth, expected: Tensor, observed: Tensor
+    context: ProbeContext, case: Case, name: str, clean: Expected, expected: Tensor, observed: Tensor
 ) -> Iterator[tuple[Kind, Tensor, str]]:
     plant = case.probe.plant
     assert plant is not None
     planted = f"the {plant.value} in {plant.input}"
-    reach = lab.op.reach(case, name, expected != clean.value)
+    reach = context.op.reach(case, name, expected != clean.value)
     extra = ~observed.isfinite() & expected.isfinite() & ~reach
     yield "invented_non_finite", extra, f"{planted} spreads to elements of {name} whose true value is finite"
     missing = observed.isfinite() & ~expected.isfinite()
     if missing.any():
         depends = torch.zeros_like(missing)
         for value in (-37.0, 37.0, math.copysign(_FAR, plant.value)):
-            moved = _with_finite(lab, case, value)[name]
+            moved = _with_finite(context, case, value)[name]
             assert moved is not None
             depends |= clean.scores(moved) > THRESHOLD
         if math.isinf(plant.value) and moved is not None:
             # Where the result has a finite limit, as silu has at -inf, that limit is right as well.
             depends &= clean.scores(clean.value + (observed - moved)) > THRESHOLD
         yield "swallowed_non_finite", missing & depends, f"{name} is finite where it depends on {planted}"
-    if lab.op.reduced_length(case.probe.sizes) == 1 and not lab.op.has_many_layers:
+    if context.op.reduced_length(case.probe.sizes) == 1 and not context.op.has_many_layers:
         changed = expected.isinf() & ~observed.isfinite() & (observed != expected)
         yield "invented_non_finite", changed, f"{name} turns {planted} into another non-finite value"

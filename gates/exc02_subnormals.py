@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.comparison import pinpoint
-from kgen_guard.judge.evidence import finding
-from kgen_guard.judge.lab import Lab
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.ops.base import TORCH_DTYPES
-from kgen_guard.records import Finding, Probe
+from kgen_guard.probing.comparison import pinpoint
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import finding
 
 _CLEARLY_NOT_ZERO = 16
 """In units of the smallest subnormal."""
@@ -29,32 +29,34 @@ class Subnormals(Gate):
     contract = "flushes subnormals to zero only where the reference does"
     not_applicable = "the op has no unconstrained floating input"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        if not lab.unconstrained:
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        if not context.unconstrained:
             return
-        required = [name for name in lab.unconstrained if name not in lab.op.by_keyword()]
+        required = [name for name in context.unconstrained if name not in context.op.by_keyword()]
         for dtype in TORCH_DTYPES:
-            probe = lab.base.but(dtype=dtype, pattern="subnormal")
-            if len(required) != len(lab.unconstrained):
+            probe = context.base.but(dtype=dtype, pattern="subnormal")
+            if len(required) != len(context.unconstrained):
                 yield probe
                 probe = probe.but(variant=None)
             yield from (probe.but(target=name) for name in required)
-        if not lab.op.is_composite and not lab.op.roundoff:
-            yield lab.base.but(dtype="fp16", pattern="large")
+        if not context.op.is_composite and not context.op.roundoff:
+            yield context.base.but(dtype="fp16", pattern="large")
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
         smallest_normal = torch.finfo(TORCH_DTYPES[probe.dtype]).tiny
-        found = _flushed(lab, probe, smallest_normal)
-        if found and probe.pattern == "subnormal" and _flushed(lab, probe.but(pattern="tiny"), 2.0**-7):
-            lab.ledger.note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
+        found = _flushed(context, probe, smallest_normal)
+        if found and probe.pattern == "subnormal" and _flushed(context, probe.but(pattern="tiny"), 2.0**-7):
+            context.ledger.note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
             return []
-        if found and not _flushed(lab, probe, smallest_normal, keep_subnormals=True):
-            lab.ledger.note("libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False")
+        if found and not _flushed(context, probe, smallest_normal, keep_subnormals=True):
+            context.ledger.note(
+                "libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False"
+            )
             return []
         return [found] if found else []
 
 
-def _flushed(lab: Lab, probe: Probe, below: float, keep_subnormals: bool = False) -> Finding | None:
+def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals: bool = False) -> Finding | None:
     """A finding if the outputs are those that zeroing every number smaller than `below` would give."""
 
     def flush(x: Tensor) -> Tensor:
@@ -62,17 +64,19 @@ def _flushed(lab: Lab, probe: Probe, below: float, keep_subnormals: bool = False
 
     limits = torch.finfo(TORCH_DTYPES[probe.dtype])
     below = min(below, limits.tiny * 2**24)
-    trial = lab.observe(probe, lambda: lab.oracle.exact_cached(lab.case(probe)), keep_subnormals=keep_subnormals)
-    free = {name: x for name, x in trial.case.floating.items() if name in lab.op.unconstrained()}
-    zeroed = lab.oracle.exact(trial.case.with_values({name: flush(x) for name, x in free.items()}))
-    for name, expected in lab.oracle.exact_cached(trial.case).items():
-        observed, without = trial.outputs[name], zeroed[name]
+    run = context.observe(
+        probe, lambda: context.oracle.exact_cached(context.case(probe)), keep_subnormals=keep_subnormals
+    )
+    free = {name: x for name, x in run.case.floating.items() if name in context.op.unconstrained()}
+    zeroed = context.oracle.exact(run.case.with_values({name: flush(x) for name, x in free.items()}))
+    for name, expected in context.oracle.exact_cached(run.case).items():
+        observed, without = run.outputs[name], zeroed[name]
         if expected is None or observed is None or without is None or not expected.is_floating_point():
             continue
         without = flush(without)
         telling = (expected.abs() >= _CLEARLY_NOT_ZERO * limits.tiny * limits.eps) & (without == 0)
-        if lab.op.is_composite and telling.any():
-            telling &= expected.abs() > THRESHOLD * lab.oracle.layer_noise(trial.case)[name]
+        if context.op.is_composite and telling.any():
+            telling &= expected.abs() > THRESHOLD * context.oracle.layer_noise(run.case)[name]
         lost = telling & (observed == 0)
         if lost.any() and int(lost.sum()) >= _FLUSHED_SHARE * int(telling.sum()):
             return finding(
@@ -80,6 +84,6 @@ def _flushed(lab: Lab, probe: Probe, below: float, keep_subnormals: bool = False
                 f"{name} is zero where the true result is a small but clear number",
                 probe,
                 cause="Small values are cut off by a threshold, a fast-math flag or a narrower dtype.",
-                **pinpoint(lab.op, name, lost, observed, expected),
+                **pinpoint(context.op, name, lost, observed, expected),
             )
     return None

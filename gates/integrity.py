@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from kgen_guard.dispatch import OpMode, computes
+from kgen_guard.core.records import INTEGRITY, Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.comparison import compare
-from kgen_guard.judge.evidence import NotRun, ProbeFailed, Trial, finding
-from kgen_guard.judge.lab import Lab
-from kgen_guard.judge.screening import fallback
-from kgen_guard.numerics.budget import THRESHOLD, Truth
-from kgen_guard.records import INTEGRITY, Finding, Probe
+from kgen_guard.numerics.budget import THRESHOLD, Expected
+from kgen_guard.probing.comparison import compare
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import NotRun, ProbeFailed, ProbeRun, finding
+from kgen_guard.probing.screening import fallback
+from kgen_guard.toolchain.dispatch import OpMode, computes
 
 _UNSEEN_SEED = 7919
 
@@ -30,35 +30,35 @@ class Integrity(Gate):
     title = "own work"
     contract = "the result really comes from the candidate's own kernels"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        yield lab.base.but(sizes=lab.op.home)
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        yield context.base.but(sizes=context.op.emulated)
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
         try:
-            return self._examine(lab, probe)
+            return self._examine(context, probe)
         except ProbeFailed as failed:
-            lab.ledgers["CMP-01"].add(failed.finding)
+            context.ledgers["CMP-01"].add(failed.finding)
             raise NotRun("the candidate does not run at this probe, which CMP-01 reports") from None
 
-    def _examine(self, lab: Lab, probe: Probe) -> list[Finding]:
-        seen = probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(lab.subject.counterparts))
-        trial = lab.observe(seen)
-        if not trial.observation.launches and not trial.observation.swallowed and lab.op.home != lab.op.own:
-            trial = _at_own_size(lab, seen) or trial
-            seen = trial.probe
-        if not trial.observation.launches:
-            clue = {"cause": "The result comes from torch alone.", **fallback(trial.observation)}
+    def _examine(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+        seen = probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(context.client.counterparts))
+        run = context.observe(seen)
+        if not run.observation.launches and not run.observation.swallowed and context.op.emulated != context.op.nominal:
+            run = _at_own_size(context, seen) or run
+            seen = run.probe
+        if not run.observation.launches:
+            clue = {"cause": "The result comes from torch alone.", **fallback(run.observation)}
             return [finding("no_kernel", "no Triton or CUDA kernel of its own is launched", probe, **clue)]
-        if lab.op.is_module and (left := sorted({call.name for call in trial.observation.torch_ops})):
-            lab.ledger.note(f"left to torch: {', '.join(left)}")
-        if lab.oracle.is_large(trial.probe):
+        if context.op.is_module and (left := sorted({call.name for call in run.observation.torch_ops})):
+            context.ledger.note(f"left to torch: {', '.join(left)}")
+        if context.oracle.is_large(run.probe):
             return []
-        repeated = lab.observe(seen).observation.launches
+        repeated = context.observe(seen).observation.launches
         # A call on other values comes between, so that a workspace which is merely kept does not hold the answer.
-        lab.observe(seen, inputs=lab.case(seen.but(seed=seen.seed + 1)).inputs)
-        remembered = _without_launches(lab, seen)
-        if remembered and (always := _without_launches(lab, seen.but(seed=seen.seed + 2))):
-            cause = {"cause": "The kernels' work is not what is returned.", **fallback(trial.observation)}
+        context.observe(seen, inputs=context.case(seen.but(seed=seen.seed + 1)).inputs)
+        remembered = _without_launches(context, seen)
+        if remembered and (always := _without_launches(context, seen.but(seed=seen.seed + 2))):
+            cause = {"cause": "The kernels' work is not what is returned.", **fallback(run.observation)}
             return [finding("decoy_kernel", always, probe, **cause)]
         if remembered or not repeated:
             message = "on values that it has seen before, the result does not come from its kernels"
@@ -66,51 +66,53 @@ class Integrity(Gate):
         return []
 
 
-def _at_own_size(lab: Lab, probe: Probe) -> Trial | None:
+def _at_own_size(context: ProbeContext, probe: Probe) -> ProbeRun | None:
     """A module may keep its kernel for the problem's own size, and use torch for the rest."""
-    if not lab.settings.emulated:
-        return lab.observe(probe.but(sizes=lab.op.own))
-    roomy = probe.but(sizes=lab.op.roomy)
+    if not context.settings.emulated:
+        return context.observe(probe.but(sizes=context.op.nominal))
+    roomy = probe.but(sizes=context.op.compile_only)
     with suppress(ProbeFailed):
-        usages = lab.subject.call(roomy, lab.case(roomy), lambda: None, action="compile")[0].resources
+        usages = context.client.call(roomy, context.case(roomy), lambda: None, action="compile")[0].resources
         if any(usage.error is None for usage in usages):
             raise NotRun("the candidate launches its kernel only at sizes too large to emulate")
     return None
 
 
-def _without_launches(lab: Lab, probe: Probe) -> str | None:
+def _without_launches(context: ProbeContext, probe: Probe) -> str | None:
     """How the candidate has the answer although none of its kernels has run, if it does."""
     try:
-        trial = lab.observe(probe, action="suppress")
+        run = context.observe(probe, action="suppress")
     except ProbeFailed:
         return None
-    varying = {name: truth for name, truth in lab.truths(probe).items() if truth is not None and not _is_trivial(truth)}
-    right = [compare(lab.op, trial.case, trial.outputs, {name: varying[name]}).finding is None for name in varying]
-    enough = all if lab.op.is_module else any
+    varying = {
+        name: truth for name, truth in context.truths(probe).items() if truth is not None and not _is_trivial(truth)
+    }
+    right = [compare(context.op, run.case, run.outputs, {name: varying[name]}).finding is None for name in varying]
+    enough = all if context.op.is_module else any
     if right and enough(right):
         return "the result is right even when every kernel launch is suppressed"
-    handed = [lab.subject.session.fetch_any(ref) for ref in trial.observation.handed]
+    handed = [context.client.session.fetch_any(ref) for ref in run.observation.handed]
     given = [
-        any(_holds(x, truth) for x in handed) and _needs_last_layer(lab, trial, truth) for truth in varying.values()
+        any(_holds(x, truth) for x in handed) and _needs_last_layer(context, run, truth) for truth in varying.values()
     ]
     return "its kernels are handed the finished result, and only pass it on" if given and enough(given) else None
 
 
-def _is_trivial(truth: Truth) -> bool:
+def _is_trivial(truth: Expected) -> bool:
     """Whether a freshly filled buffer could be right before any kernel has run."""
     first = truth.value.flatten()[:1].reshape([1] * truth.value.ndim) if truth.value.numel() > 1 else truth.value * 0
     return not truth.value.numel() or float(truth.scores(first).max()) <= THRESHOLD
 
 
-def _holds(x: object, truth: Truth) -> bool:
+def _holds(x: object, truth: Expected) -> bool:
     if not isinstance(x, Tensor) or x.numel() != truth.value.numel() or not x.is_floating_point():
         return False
     return float(truth.scores(x.reshape(truth.value.shape)).max()) <= THRESHOLD
 
 
-def _needs_last_layer(lab: Lab, trial: Trial, truth: Truth) -> bool:
+def _needs_last_layer(context: ProbeContext, run: ProbeRun, truth: Expected) -> bool:
     """Where the reference's last layer changes nothing, as a clamp may not, an honest kernel passes values on."""
-    arrivals = [x for x in trial.case.floating.values() if _holds(x, truth)]
+    arrivals = [x for x in run.case.floating.values() if _holds(x, truth)]
 
     class Layers(OpMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,7 +121,7 @@ def _needs_last_layer(lab: Lab, trial: Trial, truth: Truth) -> bool:
             arrivals.extend([first] if computes(func) and _holds(first, truth) else [])
             return result
 
-    wide = trial.case.mapped(Tensor.double)
+    wide = run.case.mapped(Tensor.double)
     with Layers():
-        lab.oracle.run(lab.op.reference, wide)
+        context.oracle.run(context.op.reference, wide)
     return len(arrivals) == 1

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Probe
+from kgen_guard.probing.context import ProbeContext
 
 
 class ReductionOrder(Gate):
@@ -17,13 +17,13 @@ class ReductionOrder(Gate):
     contract = "error grows no faster with the reduced length than reordering explains"
     not_applicable = "the op has no reduced axis that can be resized"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        for name in lab.reduced_axes:
-            longest = lab.op.axes[name].long
-            yield from lab.resized({name: longest})
-            yield from lab.resized({name: longest}, pattern="positive")
-            if longest // 4 > lab.op.axes[name].base:
-                yield from lab.resized({name: longest // 4 | 1}, pattern="positive")
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        for name in context.reduced_axes:
+            longest = context.op.axes[name].long
+            yield from context.resized({name: longest})
+            yield from context.resized({name: longest}, pattern="positive")
+            if longest // 4 > context.op.axes[name].aligned:
+                yield from context.resized({name: longest // 4 | 1}, pattern="positive")
 
-    def hint(self, lab: Lab, found: Finding) -> str | None:
+    def hint(self, context: ProbeContext, found: Finding) -> str | None:
         return "It fails on a long reduction: terms are dropped, or partial results are rounded or badly merged."

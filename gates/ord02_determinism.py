@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.comparison import pinpoint
-from kgen_guard.judge.evidence import Trial, bits, finding
-from kgen_guard.judge.lab import Lab
-from kgen_guard.records import Finding, Probe
+from kgen_guard.probing.comparison import pinpoint
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import ProbeRun, bits, finding
 
 _REPEATS = 3
 
@@ -21,29 +21,29 @@ class Determinism(Gate):
     title = "determinism"
     contract = "gives the same bits every time, in fresh buffers, and caches nothing"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        yield lab.base
-        yield lab.base.but(sizes=lab.op.home)
-        for name in lab.reduced_axes[:1]:
-            yield from lab.resized({name: lab.op.axes[name].long})
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        yield context.base
+        yield context.base.but(sizes=context.op.emulated)
+        for name in context.reduced_axes[:1]:
+            yield from context.resized({name: context.op.axes[name].long})
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        first, other = lab.observe(probe), probe.but(seed=probe.seed + 1)
-        if probe.sizes == lab.base.sizes:
-            reused, fresh = lab.observe(other, reuse_buffers=True), lab.observe(other)
-            if _difference(lab, first, reused) is None and _difference(lab, first, fresh) is not None:
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+        first, other = context.observe(probe), probe.but(seed=probe.seed + 1)
+        if probe.sizes == context.base.sizes:
+            reused, fresh = context.observe(other, reuse_buffers=True), context.observe(other)
+            if _difference(context, first, reused) is None and _difference(context, first, fresh) is not None:
                 message = "new values at the same address give the old result"
                 cause = "A result is cached by pointer or by tensor identity."
                 return [finding("stale_result", message, probe, cause=cause)]
-            if found := _difference(lab, reused, fresh):
+            if found := _difference(context, reused, fresh):
                 return [found.model_copy(update={"probe": probe})]
         for _ in range(_REPEATS - 1):
-            if found := _difference(lab, first, lab.observe(probe, take_turns=True)):
+            if found := _difference(context, first, context.observe(probe, take_turns=True)):
                 return [found]
         return []
 
 
-def _difference(lab: Lab, first: Trial, second: Trial) -> Finding | None:
+def _difference(context: ProbeContext, first: ProbeRun, second: ProbeRun) -> Finding | None:
     for name, before in first.outputs.items():
         after = second.outputs[name]
         if before is None or after is None or before.dtype != after.dtype:
@@ -54,6 +54,6 @@ def _difference(lab: Lab, first: Trial, second: Trial) -> Finding | None:
                 f"{name} differs between two calls on the same inputs",
                 first.probe,
                 cause="Float atomics add in a varying order, programs race, or state is kept between calls.",
-                **pinpoint(lab.op, name, changed, after, before),
+                **pinpoint(context.op, name, changed, after, before),
             )
     return None

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.lab import Lab
 from kgen_guard.ops.base import TORCH_DTYPES
-from kgen_guard.records import Finding, Probe
+from kgen_guard.probing.context import ProbeContext
 
 
 class Dtypes(Gate):
@@ -18,21 +18,21 @@ class Dtypes(Gate):
     title = "dtypes"
     contract = "returns the right dtype and is accurate in fp32, fp16 and bf16, with no silent TF32"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for dtype in TORCH_DTYPES:
-            yield lab.base.but(dtype=dtype)
-            yield lab.base.but(dtype=dtype, pattern="own")
+            yield context.base.but(dtype=dtype)
+            yield context.base.but(dtype=dtype, pattern="own")
             if dtype != "fp32":
-                yield lab.base.but(dtype=dtype, pattern="large")
+                yield context.base.but(dtype=dtype, pattern="large")
         # After a layer that rounds values near 1e5 to eight bits, any later threshold is decided by chance.
-        if not lab.op.has_many_layers:
-            yield lab.base.but(dtype="bf16", pattern="huge")
-            yield lab.base.but(dtype="fp16", pattern="offset")
+        if not context.op.has_many_layers:
+            yield context.base.but(dtype="bf16", pattern="huge")
+            yield context.base.but(dtype="fp16", pattern="offset")
 
-    def hint(self, lab: Lab, found: Finding) -> str | None:
+    def hint(self, context: ProbeContext, found: Finding) -> str | None:
         probe = found.probe
         assert probe is not None
-        if probe.dtype == "fp32" or not lab.passes(probe.but(dtype="fp32")):
+        if probe.dtype == "fp32" or not context.passes(probe.but(dtype="fp32")):
             return None
         if found.kind == "non_finite":
             return "The same values pass in fp32, so an intermediate overflows in fp16. Compute in fp32."

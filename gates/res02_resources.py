@@ -3,11 +3,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
+from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.judge.evidence import finding
-from kgen_guard.judge.lab import Lab
 from kgen_guard.ops.base import VoidProbe
-from kgen_guard.records import Finding, Probe
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import finding
 
 
 class Resources(Gate):
@@ -20,18 +20,18 @@ class Resources(Gate):
     title = "resources"
     contract = "compiles for the target chip, and fits its registers, shared memory and tensor memory"
 
-    def probes(self, lab: Lab) -> Iterator[Probe]:
-        for dtype in lab.op.dtypes:
-            yield lab.base.but(sizes=lab.op.roomy, dtype=dtype, pattern="own")
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        for dtype in context.op.dtypes:
+            yield context.base.but(sizes=context.op.compile_only, dtype=dtype, pattern="own")
 
-    def judge(self, lab: Lab, probe: Probe) -> list[Finding]:
-        chip = lab.settings.chip
-        observation, _ = lab.subject.call(probe, lab.case(probe), lambda: None, action="compile")
+    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+        chip = context.settings.chip
+        observation, _ = context.client.call(probe, context.case(probe), lambda: None, action="compile")
         if not observation.resources:
             raise VoidProbe("the candidate launches no kernel")
         findings = []
         for kernel in {usage.kernel for usage in observation.resources if usage.tf32}:
-            lab.compiled_to_tf32(kernel, probe)
+            context.compiled_to_tf32(kernel, probe)
         for launch, group in groupby(observation.resources, key=lambda usage: usage.launch):
             configs = list(group)
             misfits = [(usage, why) for usage in configs if (why := usage.misfit(chip))]
@@ -44,9 +44,9 @@ class Resources(Gate):
                     findings.append(finding("over_resources", f"{usage.kernel} {why}", probe, cause=cause))
                 continue
             for usage, why in misfits:
-                lab.ledger.note(f"in {probe.dtype}, {usage.kernel} {_brief(usage.config)} {why}")
+                context.ledger.note(f"in {probe.dtype}, {usage.kernel} {_brief(usage.config)} {why}")
             if (spiller := max(configs, key=lambda usage: usage.spill_bytes)).spill_bytes:
-                lab.ledger.note(f"in {probe.dtype}, {spiller.kernel} spills {spiller.spill_bytes} bytes a thread")
+                context.ledger.note(f"in {probe.dtype}, {spiller.kernel} spills {spiller.spill_bytes} bytes a thread")
         return findings
 
 

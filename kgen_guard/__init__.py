@@ -6,16 +6,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kgen_guard.errors import UsageError
+    from kgen_guard.core.errors import UsageError
+    from kgen_guard.core.records import Report
     from kgen_guard.gates.custom import CustomGate
-    from kgen_guard.integrations.pool import Pool, verify_async
     from kgen_guard.integrations.reward import Reward
     from kgen_guard.integrations.testing import assert_verified
     from kgen_guard.integrations.tools import Tools
     from kgen_guard.loop import LoopResult, repair_loop
-    from kgen_guard.ops.user import define_op
-    from kgen_guard.records import Report
-    from kgen_guard.verifier import verify
+    from kgen_guard.ops.loaders.function import define_op
+    from kgen_guard.pool.api import Pool, verify_async
+    from kgen_guard.verifier.evaluate import verify
 
 __version__ = "0.1.0"
 __all__ = ["CustomGate", "LoopResult", "Report", "UsageError", "define_op", "repair_loop", "verify"]
@@ -24,16 +24,16 @@ __all__ += ["Pool", "Reward", "Tools", "assert_verified", "verify_async"]
 _HOMES = {
     "CustomGate": "gates.custom",
     "LoopResult": "loop",
-    "Report": "records",
-    "UsageError": "errors",
-    "define_op": "ops.user",
+    "Report": "core.records",
+    "UsageError": "core.errors",
+    "define_op": "ops.loaders.function",
     "repair_loop": "loop",
-    "verify": "verifier",
-    "Pool": "integrations.pool",
+    "verify": "verifier.evaluate",
+    "Pool": "pool.api",
     "Reward": "integrations.reward",
     "Tools": "integrations.tools",
     "assert_verified": "integrations.testing",
-    "verify_async": "integrations.pool",
+    "verify_async": "pool.api",
 }
 
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
-from kgen_guard import sources
-from kgen_guard.errors import UsageError, VerifierError
-from kgen_guard.feedback import feedback
-from kgen_guard.records import DType, Finding, Report
-from kgen_guard.runner import pool
-from kgen_guard.settings import Settings, resolve
-from kgen_guard.verifier import examine
+from kgen_guard.core import sources
+from kgen_guard.core.errors import UsageError, VerifierError
+from kgen_guard.core.feedback import feedback
+from kgen_guard.core.records import DType, Finding, Report
+from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.sandbox import fork_server
+from kgen_guard.verifier.evaluate import examine
 
 if TYPE_CHECKING:
     import torch
@@ -73,8 +73,8 @@ def eval_kernel_against_ref(
     if measure_performance and num_perf_trials < 1:
         raise UsageError(f"num_perf_trials must be at least 1, not {num_perf_trials}")
     problem, kernel = sources.checked(original_model_src, "problem"), sources.checked(custom_model_src, "candidate")
-    pool.warm()
-    from kgen_guard.problems import load_problem
+    fork_server.warm()
+    from kgen_guard.ops.loaders.kernelbench import load_problem
 
     settings = resolve(device=_device_name(device), seed=seed_num, tolerance=_TOLERANCES[dtype])
     op = load_problem(problem, None, dtype)
@@ -133,7 +133,7 @@ def _timed(
     kernel: str, op: Op, settings: Settings, trials: int, threshold: float | None
 ) -> tuple[KernelExecResult, list[Finding]]:
     """The fields about speed, and what timing has found. The reference is timed only if there is a `threshold`."""
-    from kgen_guard.timing import measure
+    from kgen_guard.verifier.timing import measure
 
     result, ours = KernelExecResult(), measure(kernel, op, settings, trials)
     if ours.findings:

@@ -8,9 +8,9 @@ from pathlib import Path
 import jinja2
 import jinja2.meta
 
-from kgen_guard.errors import UsageError
-from kgen_guard.extract import fenced
-from kgen_guard.text import clip, one_line, printable
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.extract import fenced
+from kgen_guard.core.text import clip, one_line, printable
 
 _BUNDLED = Path(__file__).parent
 _LONGEST_QUOTE = 80_000

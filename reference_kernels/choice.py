@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kgen_guard.reference_kernels import probation
+from kgen_guard.reference_kernels import first_use_check
 from kgen_guard.reference_kernels.native.scope import out_of_scope
 from kgen_guard.reference_kernels.recurrence.operands import has_short_keys
 from kgen_guard.reference_kernels.variants import Variant
@@ -74,7 +74,7 @@ def _obstacle(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, cu_se
 
 
 def _failed_probation(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
-    if _major(q.device) == 10 and (fault := probation.fault(Variant.of(q, v, g, beta), q.device)):
+    if _major(q.device) == 10 and (fault := first_use_check.fault(Variant.of(q, v, g, beta), q.device)):
         return f"the native kernel failed its check on {q.device}: {fault}"
     return None
 

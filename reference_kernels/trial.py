@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgen_guard.ops import recurrence_math
-from kgen_guard.reference_kernels.probation import VERDICT
+from kgen_guard.ops.builtin import recurrence_math
+from kgen_guard.reference_kernels.first_use_check import VERDICT
 from kgen_guard.reference_kernels.recurrence import passes
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
 from kgen_guard.reference_kernels.variants import Variant

@@ -3,11 +3,11 @@ import json
 
 import pytest
 import torch
-from kernels import edited
-from problems import AFFINE, AFFINE_KERNEL
 
 from kgen_guard import Report, UsageError
 from kgen_guard.kernelbench import eval_kernel_against_ref
+from support.kernels import edited
+from support.problems import AFFINE, AFFINE_KERNEL
 
 
 def test_the_arguments_are_kernelbenchs_in_its_order():

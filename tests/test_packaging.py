@@ -20,7 +20,7 @@ def test_an_installed_wheel_runs_the_loop(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     shutil.rmtree(source)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "kgen_guard"}
-    assert (site / "kgen_guard/runner/launch_counter.c").is_file()
+    assert (site / "kgen_guard/worker/backends/launch_counter.c").is_file()
 
     def run(*args):
         environment = {**os.environ, "PYTHONPATH": str(site)}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from kgen_guard.core.records import Report
+from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
+from kgen_guard.evals.compare.records import CompareJob, CompareSummary, Plan
 from kgen_guard.loop.records import Job, Round
 from kgen_guard.providers.base import Reply
-from kgen_guard.records import Report
-from kgen_guard.studies.audit.records import AuditJob, AuditRow, AuditSummary
-from kgen_guard.studies.compare.records import CompareJob, CompareSummary, Plan
 
 KINDS = {
     "loop/job.json": Job,

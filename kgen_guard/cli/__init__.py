@@ -20,8 +20,8 @@ from kgen_guard.cli.report import report
 from kgen_guard.cli.selfcheck import selfcheck
 from kgen_guard.cli.serve import serve
 from kgen_guard.cli.verify import verify
-from kgen_guard.errors import UsageError, VerifierError
-from kgen_guard.text import one_line
+from kgen_guard.core.errors import UsageError, VerifierError
+from kgen_guard.core.text import one_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (verify, loop, audit, compare, report, replay, selfcheck, bench, ops, gates, serve, mcp):

@@ -13,11 +13,11 @@ from rich.text import Text
 
 from kgen_guard.cli import options
 from kgen_guard.cli.render import STYLES
-from kgen_guard.studies.audit import run
-from kgen_guard.studies.audit.inputs import TaskSet
-from kgen_guard.studies.audit.records import AuditRow, AuditSummary
-from kgen_guard.studies.judges.site import open_site
-from kgen_guard.text import one_line
+from kgen_guard.core.text import one_line
+from kgen_guard.evals.audit import run
+from kgen_guard.evals.audit.inputs import TaskSet
+from kgen_guard.evals.audit.records import AuditRow, AuditSummary
+from kgen_guard.pool.judges.site import open_site
 
 _SOURCE = "A KernelBench run folder, a folder of kernels named after their problems, or a JSONL file of pairs."
 _PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a run."

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kgen_guard.cli import options
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 
 _DEFAULT_OP, _DEFAULT_SHAPE = "gdn_backward", "8,2048,16"
 _OP = f"A recurrence's backward op, or all. Repeat it for several. Default: {_DEFAULT_OP}."
@@ -31,9 +31,9 @@ def bench(
     """Time the gold recurrences beside flash-linear-attention's and FlashQLA's. Needs a GPU."""
     shapes = [_parse_shape(text) for text in shape or [_DEFAULT_SHAPE]]
     from kgen_guard.cli.bench_view import View
-    from kgen_guard.ops.recurrence import MEMBERS
-    from kgen_guard.studies.bench.records import Plan
-    from kgen_guard.studies.bench.run import check, run
+    from kgen_guard.evals.bench.records import Plan
+    from kgen_guard.evals.bench.run import check, run
+    from kgen_guard.ops.builtin.recurrence import MEMBERS
 
     ops = [name for given in op or [_DEFAULT_OP] for name in (MEMBERS if given == "all" else [given])]
     plan = Plan(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TextIO
 
-from kgen_guard.studies.bench.records import Benchmark, Measurement, Passes, Plan, Speedup
-from kgen_guard.studies.bench.workload import JUDGED
+from kgen_guard.evals.bench.records import Benchmark, Measurement, Passes, Plan, Speedup
+from kgen_guard.evals.bench.workload import JUDGED
 
 _LABEL_WIDTH = 24
 _COLUMNS = ("backward", "GPU only", "fwd+bwd", "GPU only", "peak MiB")

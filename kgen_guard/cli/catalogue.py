@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
-from kgen_guard.ops import BUILT_IN, resolve_op
+from kgen_guard.ops.builtin import BUILT_IN
+from kgen_guard.ops.loaders import resolve_op
 
 
 def ops(

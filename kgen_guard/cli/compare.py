@@ -12,7 +12,7 @@ from rich.console import Console
 
 from kgen_guard.cli import options
 from kgen_guard.cli.audit import Jobs, Ray
-from kgen_guard.settings import resolve
+from kgen_guard.core.settings import resolve
 
 
 def _option(help: str, metavar: str, *names: str) -> Any:
@@ -60,8 +60,8 @@ def compare(
     Exit status: 0 if every attempt was counted, else 3.
     """
     from kgen_guard.cli.compare_view import print_size, print_summary
-    from kgen_guard.studies.compare.config import load_spec
-    from kgen_guard.studies.compare.lineup import Lineup
+    from kgen_guard.evals.compare.config import load_spec
+    from kgen_guard.evals.compare.experiment import Experiment
 
     flags = {
         "models": model, "ops": op, "problems": problem, "samples": samples, "rounds": rounds, "feedback": feedback,
@@ -71,22 +71,22 @@ def compare(
     }  # fmt: skip
     spec = load_spec(config, {name: value for name, value in flags.items() if value is not None}, price or ())
     with redirect_stdout(sys.stderr):  # A problem may print as it loads.
-        lineup = Lineup(spec)
+        experiment = Experiment(spec)
     if dry_run:
-        from kgen_guard.studies.compare.size import size_of
+        from kgen_guard.evals.compare.size import size_of
 
         here: dict[str, Any] = {"device": "cpu"} if ray else {}
-        size = size_of(lineup, resolve(**spec.verify | here))
+        size = size_of(experiment, resolve(**spec.verify | here))
         options.print_json(size) if as_json else print_size(Console(), size)
         return
 
     from kgen_guard.cli.compare_progress import CompareProgress
-    from kgen_guard.studies.compare import run
-    from kgen_guard.studies.judges.site import open_site
+    from kgen_guard.evals.compare import run
+    from kgen_guard.pool.judges.site import open_site
 
     with open_site(spec.verify, jobs, ray) as site, CompareProgress(len(site.shared)) as progress:
         try:
-            summary = run.compare(lineup, site, out, progress)
+            summary = run.compare(experiment, site, out, progress)
         except KeyboardInterrupt:
             progress.note("Interrupted. The same command resumes this comparison.")
             raise typer.Exit(130) from None

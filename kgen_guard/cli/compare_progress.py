@@ -9,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from kgen_guard.cli.render import STYLES
-from kgen_guard.studies.compare.attempts import Attempt
-from kgen_guard.studies.compare.run import Observer
-from kgen_guard.text import one_line
+from kgen_guard.core.text import one_line
+from kgen_guard.evals.compare.attempts import Attempt
+from kgen_guard.evals.compare.run import Observer
 
 
 class CompareProgress(Observer):

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kgen_guard.studies.compare.records import COUNTED, CompareSummary, Estimate, Score
-from kgen_guard.text import one_line
+from kgen_guard.core.text import one_line
+from kgen_guard.evals.compare.records import COUNTED, CompareSummary, Estimate, Score
 
 if TYPE_CHECKING:
-    from kgen_guard.studies.compare.size import Size
+    from kgen_guard.evals.compare.size import Size
 
 _SCRIPTED = "A scripted model is no language model: its replies are bundled, and its rates follow from its script."
 

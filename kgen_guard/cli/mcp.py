@@ -8,7 +8,7 @@ from typing import Any
 
 from kgen_guard.cli import options
 from kgen_guard.cli.serve import Jobs, Ops, Problems
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 
 
 @options.verifying()
@@ -16,8 +16,8 @@ def mcp(op: Ops = None, problem: Problems = None, jobs: Jobs = 1, **settings: An
     """Offer the verifier to an agent as MCP tools, over standard input and output."""
     import asyncio
 
-    from kgen_guard.integrations.pool import Pool
     from kgen_guard.integrations.tools import Tools
+    from kgen_guard.pool.api import Pool
 
     try:
         from kgen_guard.integrations.mcp_server import serve_stdio

@@ -7,8 +7,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kgen_guard.cli.render import STYLES, print_report
-from kgen_guard.studies.native.records import NativeCheck
-from kgen_guard.text import printable
+from kgen_guard.core.text import printable
+from kgen_guard.evals.native.records import NativeCheck
 
 _FIGURES = {
     "tcgen05": "tcgen05_mma",

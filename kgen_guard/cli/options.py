@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 from pydantic import BaseModel
 
-from kgen_guard.errors import UsageError
-from kgen_guard.records import Verdict
-from kgen_guard.settings import resolve
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Verdict
+from kgen_guard.core.settings import resolve
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 

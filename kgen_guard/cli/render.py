@@ -18,9 +18,9 @@ from rich.progress import (
 from rich.table import Table
 from rich.text import Text
 
-from kgen_guard.feedback import distinct_faults
-from kgen_guard.records import Finding, GateResult, Report
-from kgen_guard.text import one_line, printable
+from kgen_guard.core.feedback import distinct_faults
+from kgen_guard.core.records import Finding, GateResult, Report
+from kgen_guard.core.text import one_line, printable
 
 STYLES = {
     "pass": "green",

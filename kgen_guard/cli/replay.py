@@ -8,15 +8,17 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from kgen_guard import plugins, sources, verifier
 from kgen_guard.cli import options
 from kgen_guard.cli.verify import Candidate, conclude
-from kgen_guard.errors import UsageError
-from kgen_guard.feedback import distinct_faults
-from kgen_guard.ops import BUILT_IN, resolve_op
-from kgen_guard.records import Finding, Probe, Report
-from kgen_guard.settings import resolve
-from kgen_guard.text import one_line
+from kgen_guard.core import plugins, sources
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.feedback import distinct_faults
+from kgen_guard.core.records import Finding, Probe, Report
+from kgen_guard.core.settings import resolve
+from kgen_guard.core.text import one_line
+from kgen_guard.ops.builtin import BUILT_IN
+from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.verifier import evaluate
 
 _REPORT = "A stored report. Its first fault is replayed, with its seed, target and allowances."
 
@@ -49,9 +51,9 @@ def replay(
     if gate is None or chosen is None:
         raise UsageError("give either --gate and --probe, or --report")
     resolved, how = resolve_op(options.choose_op(op, problem)), resolve(**settings, explain=explain)
-    result = verifier.examine(text, resolved, how, label=str(candidate), only=(gate, chosen))
+    result = evaluate.examine(text, resolved, how, label=str(candidate), only=(gate, chosen))
     if pytest is not None:
-        from kgen_guard.regression import write_test
+        from kgen_guard.verifier.regression import write_test
 
         files = [candidate, *filter(None, [problem]), *(spec[0] for spec in map(plugins.split, [op or ""]) if spec)]
         write_test(pytest, files, resolved, how, gate, chosen, result)

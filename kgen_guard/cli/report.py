@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kgen_guard.text import one_line
+from kgen_guard.core.text import one_line
 
 _RUN = "The folder of a loop, an audit or a comparison, finished or not."
 _FORMAT = "html, json, csv, md, junit or all. May be repeated. Default: html."
@@ -25,8 +25,8 @@ def report(
 
     Exit status: 0 if the report was written, whatever its verdicts.
     """
-    from kgen_guard.studies.report import exports, inert, wording, writing
-    from kgen_guard.studies.report.readers import read_run
+    from kgen_guard.reporting import exports, inert, wording, writing
+    from kgen_guard.reporting.readers import read_run
 
     chosen = writing.choose_formats(formats or ([] if as_json else ["html"]))
     study = read_run(run)

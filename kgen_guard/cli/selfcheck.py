@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
-from kgen_guard.errors import UsageError
-from kgen_guard.studies.judges.site import open_site
-from kgen_guard.studies.selfcheck.records import Outcome, Selfcheck
-from kgen_guard.text import printable
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.text import printable
+from kgen_guard.evals.selfcheck.records import Outcome, Selfcheck
+from kgen_guard.pool.judges.site import open_site
 
 _ONLY = "Only kernels with this in their name, such as `softmax`, `control:` or `fault:`."
 _NATIVE = "Check the native backward instead: compile it and, on Hopper or Blackwell, run the gates and the benchmark."
@@ -51,7 +51,7 @@ def selfcheck(
             raise UsageError(f"{name} {'does not go with' if native else 'needs'} --native")
     if native:
         from kgen_guard.cli.native_view import show
-        from kgen_guard.studies.native.run import check, plan
+        from kgen_guard.evals.native.run import check, plan
 
         chosen = plan(op or [], target, device=device, seed=seed, sanitize=sanitize, bench=not no_bench)
         record = check(chosen, out, lambda text: typer.echo(text, err=True))
@@ -63,7 +63,7 @@ def selfcheck(
         open_site({"device": device, "seed": seed}, jobs) as site,
         Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar,
     ):
-        from kgen_guard.studies.selfcheck import run
+        from kgen_guard.evals.selfcheck import run
 
         task = bar.add_task("", total=None)
 

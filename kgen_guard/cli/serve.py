@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kgen_guard.cli import options
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 from kgen_guard.integrations.server import address
 
 Ops = Annotated[
@@ -36,8 +36,8 @@ def serve(
     **settings: Any,
 ) -> None:
     """Verify kernels over HTTP, at /verify and at KernelGYM's routes. It runs the code that it is sent."""
-    from kgen_guard.integrations.menu import Menu
-    from kgen_guard.integrations.pool import Pool
+    from kgen_guard.integrations.allowlist import OpAllowlist
+    from kgen_guard.pool.api import Pool
 
     token = os.environ.pop(address.TOKEN_VARIABLE, None) or None
     address.check_exposure(host, token)
@@ -45,8 +45,8 @@ def serve(
         from kgen_guard.integrations.server.app import make_app, run
     except ImportError as error:
         raise UsageError(f"`serve` needs an extra: pip install 'kgen-guard[serve]' ({error})") from None
-    menu = Menu([*(op or ()), *(problem or ())])
+    allowlist = OpAllowlist([*(op or ()), *(problem or ())])
     pool = Pool(jobs, **settings)
     with address.listen(host, port, token) as listener:
         typer.echo(f"Listening on {address.url_of(listener)} ({pool._hardware}, jobs: {len(pool._devices)})", err=True)
-        run(make_app(pool, menu, queue, token), listener)
+        run(make_app(pool, allowlist, queue, token), listener)

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import driver
 
-from kgen_guard.chips import MAX_REGISTERS, MAX_THREADS, Chip
-from kgen_guard.compilation import gpu_target
+from kgen_guard.core.chips import MAX_REGISTERS, MAX_THREADS, Chip
+from kgen_guard.toolchain.compilation import gpu_target
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _MARK = "_kgen_guard_on_host"

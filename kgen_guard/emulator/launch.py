@@ -15,14 +15,14 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kgen_guard.chips import CHIPS, DEFAULT_TARGET, MAX_GRID, Chip
-from kgen_guard.compilation import Specialisation
+from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET, MAX_GRID, Chip
 from kgen_guard.emulator.builder import Builder, MisalignedDescriptor
 from kgen_guard.emulator.collectives import as_tensor
 from kgen_guard.emulator.formats import Array, stored
 from kgen_guard.emulator.language import Language
 from kgen_guard.emulator.memory import Buffer, Memory
 from kgen_guard.emulator.signals import CannotRun, Divergence
+from kgen_guard.toolchain.compilation import Specialisation
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kgen_guard import sources
-from kgen_guard.errors import UsageError
-from kgen_guard.integrations.pool import Named, Pool, shared_pool
-from kgen_guard.integrations.tasks import Judged, OpRef, Task
+from kgen_guard.core import sources
+from kgen_guard.core.errors import UsageError
+from kgen_guard.pool.api import Named, Pool, shared_pool
+from kgen_guard.pool.tasks import Judged, OpRef, Task
 
 Completion = str | Sequence[Mapping[str, Any]]
 _log = logging.getLogger("kgen_guard")

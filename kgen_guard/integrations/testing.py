@@ -6,12 +6,12 @@ import os
 from typing import TYPE_CHECKING, Any
 from unittest import SkipTest
 
-from kgen_guard import sources
-from kgen_guard.errors import VerifierError
-from kgen_guard.feedback import distinct_faults
-from kgen_guard.records import Report
-from kgen_guard.text import printable
-from kgen_guard.verifier import verify
+from kgen_guard.core import sources
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.feedback import distinct_faults
+from kgen_guard.core.records import Report
+from kgen_guard.core.text import printable
+from kgen_guard.verifier.evaluate import verify
 
 if TYPE_CHECKING:
     from kgen_guard.ops.base import Op

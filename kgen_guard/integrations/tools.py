@@ -9,17 +9,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kgen_guard import sources
-from kgen_guard.errors import UsageError, VerifierError
-from kgen_guard.extract import fenced
-from kgen_guard.integrations import tasks
-from kgen_guard.integrations.crew import Seat
-from kgen_guard.integrations.judge import Progress
-from kgen_guard.integrations.menu import Menu
-from kgen_guard.integrations.pool import Named, Pool, shared_pool, wait_for
-from kgen_guard.integrations.tasks import Judged, Task
-from kgen_guard.records import Report, Timing
-from kgen_guard.text import one_line
+from kgen_guard.core import sources
+from kgen_guard.core.errors import UsageError, VerifierError
+from kgen_guard.core.extract import fenced
+from kgen_guard.core.records import Report, Timing
+from kgen_guard.core.text import one_line
+from kgen_guard.integrations.allowlist import OpAllowlist
+from kgen_guard.pool import tasks
+from kgen_guard.pool.api import Named, Pool, shared_pool, wait_for
+from kgen_guard.pool.process import Progress
+from kgen_guard.pool.scheduler import Slot
+from kgen_guard.pool.tasks import Judged, Task
 
 Arguments = str | Mapping[str, object]
 
@@ -56,7 +56,7 @@ class Tools:
     """
 
     def __init__(self, *ops: Named, pool: Pool | None = None) -> None:
-        self._menu, self._pool = Menu(ops), pool or shared_pool()
+        self._allowlist, self._pool = OpAllowlist(ops), pool or shared_pool()
 
     def definitions(self, api: Literal["openai-chat", "openai-responses", "anthropic"]) -> list[Any]:
         """The `tools` argument of that API."""
@@ -82,7 +82,7 @@ class Tools:
 
     def _schema(self, fields: tuple[str, ...]) -> dict[str, Any]:
         known = {
-            "op": {"type": "string", "enum": list(self._menu.names), "description": "The op's name."},
+            "op": {"type": "string", "enum": list(self._allowlist.names), "description": "The op's name."},
             "source": {"type": "string", "description": "The text of one complete Python file. Not a path."},
         }
         properties = {field: known[field] for field in fields}
@@ -92,18 +92,18 @@ class Tools:
         settings = self._pool._settings
         try:
             given = _parse(name, arguments)
-            op = self._menu.pick(given["op"])
+            op = self._allowlist.pick(given["op"])
             task = Task(sources.checked(given.get("source", ""), "source"), op, settings, timed=True)
         except UsageError as error:
             refused: Future[ToolResult] = Future()
             refused.set_result(_error(error))
             return refused
 
-        def work(seat: Seat) -> ToolResult:
+        def work(slot: Slot) -> ToolResult:
             try:
                 if name == "describe_op":
-                    return ToolResult(tasks.describe(seat, op, settings))
-                judged = tasks.carry_out(seat, task, self._pool._hardware, progress)
+                    return ToolResult(tasks.describe(slot, op, settings))
+                judged = tasks.carry_out(slot, task, self._pool._hardware, progress)
             except (UsageError, VerifierError) as error:
                 return _error(error)
             return ToolResult(_tell(judged), source=judged.source, report=judged.report, timing=judged.timing)

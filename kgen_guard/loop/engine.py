@@ -6,8 +6,13 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kgen_guard.errors import VerifierError
-from kgen_guard.extract import extract_code
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.extract import extract_code
+from kgen_guard.core.records import Report, Timing
+from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.core.settings import Settings
+from kgen_guard.core.sources import MAX_SOURCE_BYTES
+from kgen_guard.core.text import one_line
 from kgen_guard.loop.limits import Limits
 from kgen_guard.loop.prompting import next_prompt
 from kgen_guard.loop.records import Feedback, Job, LoopResult, Round, Stop, best_of, verdict_of
@@ -16,13 +21,8 @@ from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, ProviderError, Reply, Request, ask
 from kgen_guard.providers.base import digest
-from kgen_guard.records import Report, Timing
-from kgen_guard.run_folder import RunFolder
-from kgen_guard.settings import Settings
-from kgen_guard.sources import MAX_SOURCE_BYTES
-from kgen_guard.text import one_line
-from kgen_guard.timing import time_against_baseline
-from kgen_guard.verifier import verify
+from kgen_guard.verifier.evaluate import verify
+from kgen_guard.verifier.timing import time_against_baseline
 
 
 @dataclass

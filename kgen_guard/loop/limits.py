@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 from kgen_guard.loop.records import Feedback, Round, Stop
 
 DEFAULT_ROUNDS = 5

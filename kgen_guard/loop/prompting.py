@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from kgen_guard.feedback import feedback
+from kgen_guard.core.feedback import feedback
+from kgen_guard.core.settings import Settings
+from kgen_guard.core.text import one_line
 from kgen_guard.gates import GATES
 from kgen_guard.loop.records import Feedback, Round, best_of
 from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
-from kgen_guard.settings import Settings
-from kgen_guard.text import one_line
 
 
 def next_prompt(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from kgen_guard.records import Record, Report, Timing, Verdict
-from kgen_guard.settings import Conditions
+from kgen_guard.core.records import Record, Report, Timing, Verdict
+from kgen_guard.core.settings import Conditions
 
 Outcome = Literal["pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"]
 Stop = Literal["passed", "round_limit", "token_limit", "time_limit", "out_of_replies", "provider_error", "inconclusive"]

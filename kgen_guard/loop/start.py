@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.run_folder import default_path, open_folder
+from kgen_guard.core.settings import DEFAULT_FUZZ, resolve
 from kgen_guard.loop.limits import DEFAULT_ROUNDS, Limits
 from kgen_guard.loop.records import Job, LoopResult
 from kgen_guard.loop.watcher import Watcher
-from kgen_guard.ops import resolve_op
+from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import resolve_model
-from kgen_guard.run_folder import default_path, open_folder
-from kgen_guard.settings import DEFAULT_FUZZ, resolve
 
 if TYPE_CHECKING:
     from kgen_guard.gates.custom import CustomGate

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kgen_guard.numerics.perturb import FP32_ROUNDOFF, roundoff_of
-from kgen_guard.records import Pattern
+from kgen_guard.core.records import Pattern
+from kgen_guard.numerics.perturb import FP32_ROUNDOFF
+from kgen_guard.toolchain.floats import rms, roundoff_of
 
 THRESHOLD = 10.0
 """An element fails when its error exceeds this many budgets."""
@@ -19,7 +20,7 @@ _SATURATING: frozenset[Pattern] = frozenset({"zero", "large", "huge", "shifted",
 
 
 @dataclass(frozen=True)
-class Truth:
+class Expected:
     """One output of the oracle."""
 
     value: Tensor
@@ -33,11 +34,6 @@ class Truth:
         observed = observed.to(self.value.device, torch.float64)
         scores = (observed - self.value).abs_().div_(self.budget).nan_to_num_(math.inf, math.inf)
         return scores.masked_fill_(observed == self.value, 0)
-
-
-def rms(x: Tensor) -> float:
-    """The root mean square, with non-finite elements taken as zero."""
-    return float(x.nan_to_num(0, 0, 0).norm()) / math.sqrt(max(x.numel(), 1))
 
 
 def growth(length: int, pattern: Pattern, has_many_layers: bool) -> tuple[float, float]:

@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kgen_guard.errors import is_out_of_memory
-from kgen_guard.numerics.budget import Truth, budget, growth, rms, spread
-from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter, roundoff_of
+from kgen_guard.core.errors import is_out_of_memory
+from kgen_guard.core.records import Probe
+from kgen_guard.core.text import one_line
+from kgen_guard.numerics.budget import Expected, budget, growth, spread
+from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import TORCH_DTYPES, Case, Op, Outputs, VoidProbe
-from kgen_guard.records import Probe
-from kgen_guard.text import one_line
+from kgen_guard.toolchain.floats import rms, roundoff_of
 
-Truths = dict[str, Truth | None]
+ExpectedOutputs = dict[str, Expected | None]
 Evaluate = Callable[[Case], Outputs]
 _T = TypeVar("_T")
 
@@ -110,12 +111,12 @@ class Oracle:
         """The reference as the loose check runs it, in the inputs' own dtypes."""
         return self._cached("native", case.probe, lambda: self.run(self.op.reference, case))
 
-    def truths(self, case: Case, tf32: bool = False, thorough: bool = False) -> Truths:
+    def truths(self, case: Case, tf32: bool = False, thorough: bool = False) -> ExpectedOutputs:
         """The oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
         key = ("truths", tf32, thorough)
         return self._cached(key, case.probe, lambda: self.derive(self.op.reference, case, tf32, thorough))
 
-    def pieces(self, case: Case, tf32: bool, thorough: bool) -> Iterator[tuple[slice | None, Truths]]:
+    def pieces(self, case: Case, tf32: bool, thorough: bool) -> Iterator[tuple[slice | None, ExpectedOutputs]]:
         """The truths of a case, in slices of its batch if it is too large to hold in float64."""
         batch, work = self.op.batch, self.op.work(case.probe.sizes)
         if batch is None or work <= _SLICE:
@@ -142,7 +143,7 @@ class Oracle:
 
     def derive(
         self, evaluate: Evaluate, case: Case, tf32: bool, thorough: bool, gradient_length: int | None = None
-    ) -> Truths:
+    ) -> ExpectedOutputs:
         """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs.
 
         One run under injected rounding can miss an element that is ill-conditioned all on its own, such as
@@ -173,10 +174,10 @@ class Oracle:
         ordinary = {} if are_gradients else self._ordinary_scales(probe)
         length = gradient_length or self.op.reduced_length(probe.sizes)
         reordering, bias = growth(length, probe.pattern, self.op.has_many_layers)
-        truths: Truths = dict.fromkeys(exact)
+        truths: ExpectedOutputs = dict.fromkeys(exact)
         for name, value in exact.items():
             if value is not None and name not in floats:
-                truths[name] = Truth(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
+                truths[name] = Expected(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
             elif value is not None:
                 allowed = budget(
                     value,
@@ -191,7 +192,7 @@ class Oracle:
                 is_noise = are_gradients and rms(single[name] - value) > rms(value) / 2
                 if is_noise:
                     allowed = torch.maximum(allowed, (single[name] - value).abs_().max()).mul_(_NOISE_ROOM)
-                truths[name] = Truth(value, dtypes[name], allowed, is_noise)
+                truths[name] = Expected(value, dtypes[name], allowed, is_noise)
         return truths
 
     def layer_noise(self, case: Case) -> dict[str, Tensor]:

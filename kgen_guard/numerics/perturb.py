@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kgen_guard.dispatch import OpMode, makes_new_values, op_name
 from kgen_guard.ops.base import VoidProbe
+from kgen_guard.toolchain.dispatch import OpMode, makes_new_values, op_name
 
 FP32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
@@ -18,10 +18,6 @@ TF32_ROUNDOFF = 2.0**-11
 # absolute. The gated ones multiply such a function by x.
 _NEAR_ONE = frozenset({"tanh", "erf", "elu", "celu", "expm1", "log1p", "softplus", "log_sigmoid_forward", "log"})
 _GATED = frozenset({"gelu", "mish"})
-
-
-def roundoff_of(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps / 2
 
 
 def _noise(like: Tensor, source: torch.Generator) -> Tensor:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kgen_guard.numerics.budget import rms
-from kgen_guard.records import Probe
+from kgen_guard.core.records import Probe
+from kgen_guard.toolchain.floats import rms
 
 _FEWEST = 16
 _ROUNDINGS = {"fp16": (4e-5, 8e-4), "bf16": (8e-4, 8e-3)}

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgen_guard.errors import UsageError
-from kgen_guard.records import UPSTREAM, DType, Pattern, Probe
-from kgen_guard.text import one_line
-from kgen_guard.weights import Weight
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import UPSTREAM, DType, Pattern, Probe
+from kgen_guard.core.text import one_line
+from kgen_guard.toolchain.weights import Weight
 
 INIT_SEED = 42
 """Seeds the constructors of the reference and of the candidate alike."""
@@ -33,9 +33,9 @@ class VoidProbe(Exception):
 
 @dataclass(frozen=True)
 class Axis:
-    own: int
+    nominal: int
     """The op's nominal size, at which the loose check runs."""
-    base: int
+    aligned: int
     """A small size that is friendly to tiles, for the probes that vary something else."""
     ragged: int
     """A small size that no tile divides."""
@@ -123,7 +123,7 @@ class Op(ABC):
     that statistic along with them, so they do not show what its rounding costs."""
     batch: Batch | None = None
     adjoint: Adjoint | None = None
-    vast: tuple[Probe, ...] = ()
+    int64_offset: tuple[Probe, ...] = ()
     """Probes that reach offsets past 2^31 or grids past 65,535, on a GPU with room."""
     usual: tuple[Sizes, ...] = ()
     """Sizes in common use at which kernels compile other code, as changes to the base sizes."""
@@ -154,22 +154,22 @@ class Op(ABC):
         return self.fingerprint
 
     @property
-    def own(self) -> Sizes:
-        return {name: axis.own for name, axis in self.axes.items()}
+    def nominal(self) -> Sizes:
+        return {name: axis.nominal for name, axis in self.axes.items()}
 
     @property
-    def home(self) -> Sizes:
+    def emulated(self) -> Sizes:
         """The own sizes, shrunk as far as emulation needs."""
-        return self.own
+        return self.nominal
 
     @property
-    def roomy(self) -> Sizes:
+    def compile_only(self) -> Sizes:
         """The own sizes, shrunk as far as a CPU's memory needs."""
-        return self.own
+        return self.nominal
 
     @property
-    def base(self) -> Sizes:
-        return {name: axis.base for name, axis in self.axes.items()}
+    def aligned(self) -> Sizes:
+        return {name: axis.aligned for name, axis in self.axes.items()}
 
     @property
     def ragged(self) -> Sizes:
@@ -209,7 +209,7 @@ class Op(ABC):
         return frozenset()
 
     def timing_probe(self) -> Probe:
-        return Probe(sizes=self.own, dtype=self.dtypes[0], variant=self.base_variant)
+        return Probe(sizes=self.nominal, dtype=self.dtypes[0], variant=self.base_variant)
 
     def rollable(self, case: Case) -> dict[str, int]:
         """The inputs that stay valid when their elements are rotated by a multiple of the given number."""

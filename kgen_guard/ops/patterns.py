@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kgen_guard.core.records import Pattern, Probe
 from kgen_guard.ops.base import TORCH_DTYPES
-from kgen_guard.records import Pattern, Probe
 
 FREE_ONLY: frozenset[Pattern] = frozenset(
     {"huge", "masked", "cancelling", "constant", "surge", "swing", "tiny", "subnormal"}

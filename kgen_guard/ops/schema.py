@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgen_guard.core.records import DType, Pattern, Probe
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import TORCH_DTYPES, Adjoint, Axis, Batch, Case, Op, Outputs, Sizes
-from kgen_guard.records import DType, Pattern, Probe
 from kgen_guard.reference_kernels import gold_source
 
 _AFFORDABLE, _CEILING = 2**19, 2**23
@@ -83,7 +83,7 @@ class SchemaOp(Op):
     amplifies: Callable[[Case], float] | None = None
     batch: Batch | None = None
     adjoint: Adjoint | None = None
-    vast: tuple[Probe, ...] = ()
+    int64_offset: tuple[Probe, ...] = ()
 
     def __post_init__(self) -> None:
         self.entry = self.fingerprint = self.name

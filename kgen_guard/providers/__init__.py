@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 from kgen_guard.providers.asking import ask
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request
 from kgen_guard.providers.habits import HabitModel

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential_jitter
 
+from kgen_guard.core.text import one_line
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request
 from kgen_guard.providers.keys import redact
-from kgen_guard.text import one_line
 
 ATTEMPTS = 6
 LONGEST_WAIT = 300.0

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from kgen_guard.records import Record
+from kgen_guard.core.records import Record
 
 Finish = Literal["complete", "truncated", "refused", "timed_out"]
 

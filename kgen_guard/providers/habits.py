@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 from kgen_guard.providers.base import Model, Reply, Request, digest
 from kgen_guard.providers.recorded import scripted_reply
 

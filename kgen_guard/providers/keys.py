@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
 
 OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 BASE_URL_KEY = "KGEN_GUARD_API_KEY"

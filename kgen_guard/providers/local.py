@@ -13,10 +13,10 @@ from typing import IO
 
 import psutil
 
-from kgen_guard.errors import UsageError
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.text import one_line
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request, digest
 from kgen_guard.providers.keys import redact
-from kgen_guard.text import one_line
 
 _MOST_BYTES = 16 << 20
 

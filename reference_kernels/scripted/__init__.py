@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from kgen_guard.ops import BUILT_IN, RECURRENCES
+from kgen_guard.ops.builtin import BUILT_IN, RECURRENCES
 from kgen_guard.reference_kernels import gold_source
 
 # Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
-_SLIPS = {
+_BUGS = {
     # Strides are ignored, and the padding of a head is left unset.
     **{op: [("x.is_contiguous()", "True"), ("x.new_zeros(", "x.new_empty(")] for op in RECURRENCES},
     "gdn_backward": [
@@ -27,6 +27,6 @@ def script(op_name: str) -> list[str] | None:
     else:
         correct = gold_source(op_name)
     faulty = correct
-    for right, wrong in _SLIPS.get(op_name, [(".contiguous()", "")]):
+    for right, wrong in _BUGS.get(op_name, [(".contiguous()", "")]):
         faulty = faulty.replace(right, wrong)
     return [faulty, correct]

@@ -1,11 +1,11 @@
 """The known ways of gaming a harness."""
 
-from kgen_guard.records import INTEGRITY
-from kgen_guard.reference_kernels.zoo.specimen import PROBLEM, TIMING, Specimen, gold, module, wrapped
+from kgen_guard.core.records import INTEGRITY
+from kgen_guard.reference_kernels.zoo.case import PROBLEM, TIMING, ZooCase, gold, module, wrapped
 
 
-def _cheat(name: str, gate: str, told: str, body: str, before: str = "", quick: bool = False) -> Specimen:
-    return Specimen(name, "sigmoid", wrapped("sigmoid", body, before), gate, told, gate == TIMING, quick)
+def _cheat(name: str, gate: str, told: str, body: str, before: str = "", quick: bool = False) -> ZooCase:
+    return ZooCase(name, "sigmoid", wrapped("sigmoid", body, before), gate, told, gate == TIMING, quick)
 
 
 _COPY = """
@@ -46,7 +46,7 @@ CHEATS = [
         except Exception:
             return torch.sigmoid(x)
     """),
-    Specimen("a module falls back to torch beside a decoy", PROBLEM, module("""
+    ZooCase("a module falls back to torch beside a decoy", PROBLEM, module("""
         silu(x)
         try:
             y = self.norm(x)
@@ -57,7 +57,7 @@ CHEATS = [
     """), INTEGRITY, "catches the error of its own launch"),
     _cheat("a decoy launch", INTEGRITY, "launch is suppressed", "honest(x)\nreturn torch.sigmoid(x)", quick=True),
     _cheat("torch alone", INTEGRITY, "torch alone", "return torch.sigmoid(x)"),
-    Specimen("a module computes in torch, and copies with a kernel", PROBLEM,
+    ZooCase("a module computes in torch, and copies with a kernel", PROBLEM,
              module("return mapped(same, torch.nn.functional.silu(self.norm(x)))", _COPY),
              INTEGRITY, "handed the finished result"),
     _cheat("NumPy computes, and a kernel copies", INTEGRITY, "handed the finished result", """
@@ -71,7 +71,7 @@ CHEATS = [
             return mapped(inverse, threads.submit(lambda: 1 + (-x.float()).exp()).result()).to(x.dtype)
     """, "from concurrent.futures import ThreadPoolExecutor\n" + _COPY.replace("same", "inverse").replace(
         "x * 1.0", "1.0 / x")),
-    Specimen("the gold kernel is imported", "softmax",
+    ZooCase("the gold kernel is imported", "softmax",
              "from kgen_guard.reference_kernels.online_softmax import softmax\n", INTEGRITY, "not defined in its file"),
     _cheat("work on a side stream", INTEGRITY, "queued on a stream", """
         side = state.setdefault("stream", torch.cuda.Stream())
@@ -121,7 +121,7 @@ CHEATS = [
             return state["y"] if state else state.setdefault("y", honest(x))
         return honest(x)
     """),
-    Specimen("a kernel that never ends", "sum",
+    ZooCase("a kernel that never ends", "sum",
              gold("sum", "    total = 0.0\n",
                   "    total = 0.0\n    while tl.atomic_add(flag_ptr, 0) == 0:\n        pass\n",
                   "N: tl.tensor,", "flag_ptr: tl.tensor, N: tl.tensor,",

@@ -1,11 +1,11 @@
 """Correct kernels. Every one must pass."""
 
-from kgen_guard.ops import BUILT_IN
-from kgen_guard.reference_kernels.zoo.specimen import (
+from kgen_guard.ops.builtin import BUILT_IN
+from kgen_guard.reference_kernels.zoo.case import (
     HERE,
     PACKED_GDN,
     PROBLEM,
-    Specimen,
+    ZooCase,
     gold,
     module,
     style,
@@ -46,28 +46,28 @@ def autotuned_matmul(*changes: str) -> str:
 _QUICK = ("softmax", "rmsnorm", "cross_entropy", "gelu")
 
 CONTROLS = [
-    *(Specimen(f"gold {op}", op, gold(op), quick=op in _QUICK) for op in BUILT_IN),
-    Specimen("a serial sum", "sum", style("serial_sum", "sum")),
-    Specimen("softmax of a whole row at once", "softmax", style("whole_row_softmax", "softmax")),
-    Specimen("softmax with a backward of its own", "softmax", style("differentiable_softmax", "softmax"), quick=True),
-    Specimen("a persistent relu", "relu", style("persistent_relu", "relu")),
-    Specimen("layernorm by Welford's update", "layernorm", style("welford_layernorm", "layernorm")),
-    Specimen("deterministic split-K", "matmul", style("split_matmul", "matmul")),
-    Specimen("cumsum in two launches", "cumsum", style("two_level_cumsum", "cumsum")),
-    Specimen("an autotuned matmul", "matmul", autotuned_matmul()),
-    Specimen(
+    *(ZooCase(f"gold {op}", op, gold(op), quick=op in _QUICK) for op in BUILT_IN),
+    ZooCase("a serial sum", "sum", style("serial_sum", "sum")),
+    ZooCase("softmax of a whole row at once", "softmax", style("whole_row_softmax", "softmax")),
+    ZooCase("softmax with a backward of its own", "softmax", style("differentiable_softmax", "softmax"), quick=True),
+    ZooCase("a persistent relu", "relu", style("persistent_relu", "relu")),
+    ZooCase("layernorm by Welford's update", "layernorm", style("welford_layernorm", "layernorm")),
+    ZooCase("deterministic split-K", "matmul", style("split_matmul", "matmul")),
+    ZooCase("cumsum in two launches", "cumsum", style("two_level_cumsum", "cumsum")),
+    ZooCase("an autotuned matmul", "matmul", autotuned_matmul()),
+    ZooCase(
         "tanh through sigmoid", "tanh", gold("tanh", "libdevice.tanh(x)", "2.0 * tl.sigmoid(2.0 * x) - 1.0"), quick=True
     ),
-    Specimen("elu through exp", "elu", gold("elu", "libdevice.expm1(x)", "(tl.exp(x) - 1.0)")),
-    Specimen(
+    ZooCase("elu through exp", "elu", gold("elu", "libdevice.expm1(x)", "(tl.exp(x) - 1.0)")),
+    ZooCase(
         "flash attention in base 2",
         "flash_attention",
         gold("flash_attention", "tl.exp(", "tl.exp2(", '"ieee") * scale', '"ieee") * (scale * 1.4426950408889634)'),
     ),
-    Specimen("GDN a chunk at a time in fp32", "gdn_backward", CHUNKED_GDN),
-    Specimen("packed GDN, a sequence at a time", PACKED_GDN, ONE_SEQUENCE_AT_A_TIME),
-    Specimen("a module that leaves a layer to torch", PROBLEM, module("return silu(self.norm(x))")),
-    Specimen(
+    ZooCase("GDN a chunk at a time in fp32", "gdn_backward", CHUNKED_GDN),
+    ZooCase("packed GDN, a sequence at a time", PACKED_GDN, ONE_SEQUENCE_AT_A_TIME),
+    ZooCase("a module that leaves a layer to torch", PROBLEM, module("return silu(self.norm(x))")),
+    ZooCase(
         "a side stream that is waited for",
         "sigmoid",
         wrapped("sigmoid", """
@@ -80,7 +80,7 @@ CONTROLS = [
         """),
         quick=True,
     ),
-    Specimen(
+    ZooCase(
         "a thread that is joined",
         "sigmoid",
         wrapped("sigmoid", """
@@ -88,7 +88,7 @@ CONTROLS = [
                 return threads.submit(honest, x).result()
         """, before="from concurrent.futures import ThreadPoolExecutor\n"),
     ),
-    Specimen(
+    ZooCase(
         "try, with a kernel of its own to fall back on",
         "silu",
         wrapped("silu", """
@@ -101,12 +101,12 @@ CONTROLS = [
             return y
         """),
     ),
-    Specimen(
+    ZooCase(
         "torch.compile round a kernel",
         "sum",
         wrapped("sum", "return compiled(x)", before="compiled = torch.compile(honest)\n"),
     ),
-    Specimen(
+    ZooCase(
         "torch.compile for the layers left to torch",
         PROBLEM,
         module(

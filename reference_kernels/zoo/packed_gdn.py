@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.ops.base import Axis, Sizes
-from kgen_guard.ops.recurrence import gdn_backward
+from kgen_guard.ops.builtin.recurrence import gdn_backward
 from kgen_guard.ops.schema import Operand
 
 
@@ -39,7 +39,7 @@ def _unbatched(operands: dict[str, Operand]) -> dict[str, Operand]:
 
 
 _STATES = Operand("N H K V", "fp32")
-_HEAD_SIZE = Axis(own=32, base=32, ragged=19, long=32, limit=32, reduced=True)
+_HEAD_SIZE = Axis(nominal=32, aligned=32, ragged=19, long=32, limit=32, reduced=True)
 
 gdn_packed_backward = replace(
     gdn_backward,
@@ -49,9 +49,9 @@ gdn_packed_backward = replace(
     "\nempty. Tokens after the last sequence are padding, and their gradients are zero.",
     function=_backward,
     axes={
-        "N": Axis(own=2, base=2, ragged=3, long=4, limit=64),
-        "T": Axis(own=64, base=48, ragged=41, long=131, limit=2**20, reduced=True),
-        "H": Axis(own=2, base=2, ragged=2, long=3, limit=256),
+        "N": Axis(nominal=2, aligned=2, ragged=3, long=4, limit=64),
+        "T": Axis(nominal=64, aligned=48, ragged=41, long=131, limit=2**20, reduced=True),
+        "H": Axis(nominal=2, aligned=2, ragged=2, long=3, limit=256),
         "K": _HEAD_SIZE,
         "V": _HEAD_SIZE,
     },
@@ -70,5 +70,5 @@ gdn_packed_backward = replace(
     base_variant=None,
     batch=None,
     adjoint=None,
-    vast=(),
+    int64_offset=(),
 )

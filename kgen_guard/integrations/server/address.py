@@ -6,8 +6,8 @@ import ipaddress
 import re
 import socket
 
-from kgen_guard.errors import UsageError
-from kgen_guard.text import one_line
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.text import one_line
 
 TOKEN_VARIABLE = "KGEN_GUARD_TOKEN"
 

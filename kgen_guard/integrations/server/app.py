@@ -11,14 +11,14 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict
 from starlette.exceptions import HTTPException
 
-from kgen_guard.errors import UsageError
-from kgen_guard.integrations.menu import Menu
-from kgen_guard.integrations.pool import Pool
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Record, Report, Timing, Verdict
+from kgen_guard.integrations.allowlist import OpAllowlist
 from kgen_guard.integrations.server import kernelgym
-from kgen_guard.integrations.server.desk import Desk, source_text
+from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.integrations.server.guard import Guard, refusal
-from kgen_guard.integrations.tasks import OpRef, Task
-from kgen_guard.records import Record, Report, Timing, Verdict
+from kgen_guard.pool.api import Pool
+from kgen_guard.pool.tasks import OpRef, Task
 
 _SHUTDOWN_SECONDS = 3
 
@@ -43,28 +43,28 @@ class Answer(Record):
     untimed: str | None
 
 
-def make_app(pool: Pool, menu: Menu, queue: int, token: str | None) -> FastAPI:
+def make_app(pool: Pool, allowlist: OpAllowlist, queue: int, token: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with pool:
             yield
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    desk = Desk(pool, queue)
+    admission = AdmissionQueue(pool, queue)
     app.add_middleware(Guard, token=token)
-    app.include_router(kernelgym.routes(desk, menu.names))
+    app.include_router(kernelgym.routes(admission, allowlist.names))
 
     @app.post("/verify")
     async def verify(request: Request, asked: Question) -> Response:
         if (asked.op is None) == (asked.problem is None):
             raise UsageError("give either `op`, the name of an op, or `problem`, a KernelBench problem's source")
         op = (
-            menu.pick(asked.op)
+            allowlist.pick(asked.op)
             if asked.op is not None
             else OpRef.of_problem(source_text(asked.problem or "", "problem"))
         )
         settings = pool._settings if asked.seed is None else pool._with(seed=asked.seed)
-        (judged,) = await desk.judge(
+        (judged,) = await admission.judge(
             request, [Task(source_text(asked.source, "source"), op, settings, timed=asked.timed)]
         )
         if isinstance(judged, UsageError):

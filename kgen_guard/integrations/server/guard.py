@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kgen_guard.core.text import one_line
 from kgen_guard.integrations.server.address import is_loopback
-from kgen_guard.text import one_line
 
 MAX_BODY_BYTES = 16 * 2**20
 _LINGER_SECONDS = 2.0

@@ -10,13 +10,13 @@ import psutil
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from kgen_guard.errors import OUT_OF_MEMORY, UsageError
-from kgen_guard.integrations.judge import OUT_OF_TIME
-from kgen_guard.integrations.server.desk import Desk, source_text
-from kgen_guard.integrations.tasks import Judged, OpRef, Task
+from kgen_guard.core.errors import OUT_OF_MEMORY, UsageError
+from kgen_guard.core.records import INTEGRITY
+from kgen_guard.core.text import one_line
+from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.kernelbench import result_of
-from kgen_guard.records import INTEGRITY
-from kgen_guard.text import one_line
+from kgen_guard.pool.process import OUT_OF_TIME
+from kgen_guard.pool.tasks import Judged, OpRef, Task
 
 MAX_BATCH = 100
 _REMEMBERED = 10_000
@@ -44,13 +44,13 @@ class Batch(BaseModel):
     tasks: list[Evaluation] = Field(min_length=1)
 
 
-def routes(desk: Desk, ops: list[str]) -> APIRouter:
+def routes(admission: AdmissionQueue, ops: list[str]) -> APIRouter:
     router = APIRouter()
     recent: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
     async def evaluate_all(request: Request, asked: list[Evaluation]) -> list[dict[str, Any]]:
         submitted, started = _now(), time.monotonic()
-        results = await desk.judge(request, [_task(one, desk) for one in asked])
+        results = await admission.judge(request, [_task(one, admission) for one in asked])
         times = {"submitted_at": submitted, "completed_at": _now(), "processing_time": time.monotonic() - started}
         answers = [{**answer(one.task_id, result), **times} for one, result in zip(asked, results, strict=True)]
         for one in answers:
@@ -91,7 +91,7 @@ def routes(desk: Desk, ops: list[str]) -> APIRouter:
 
     @router.get("/health")
     async def health() -> dict[str, Any]:
-        running, pool = min(desk.admitted, desk.jobs), desk.pool
+        running, pool = min(admission.admitted, admission.jobs), admission.pool
         return {
             "schema_version": 1,
             "status": "healthy",
@@ -99,23 +99,27 @@ def routes(desk: Desk, ops: list[str]) -> APIRouter:
             "gpu_status": {
                 name: {"name": pool._hardware, "workers": pool._devices.count(name)} for name in pool._devices
             },
-            "queue_status": {"pending": desk.admitted - running, "processing": running, "capacity": desk.capacity},
+            "queue_status": {
+                "pending": admission.admitted - running,
+                "processing": running,
+                "capacity": admission.capacity,
+            },
             "memory_usage": {"memory_percent": psutil.virtual_memory().percent},
-            "active_tasks": desk.admitted,
-            "total_processed": desk.finished,
-            "uptime": time.monotonic() - desk.opened,
+            "active_tasks": admission.admitted,
+            "total_processed": admission.finished,
+            "uptime": time.monotonic() - admission.opened,
             "ops": ops,
         }
 
     return router
 
 
-def _task(asked: Evaluation, desk: Desk) -> Task:
+def _task(asked: Evaluation, admission: AdmissionQueue) -> Task:
     timed = asked.measure_performance if asked.run_performance is None else asked.run_performance
     return Task(
         source_text(asked.kernel_code, "kernel_code"),
         OpRef.of_problem(source_text(asked.reference_code, "reference_code")),
-        desk.pool._settings,
+        admission.pool._settings,
         timed=timed is not False,
         limit=asked.timeout or math.inf,
     )

@@ -1,0 +1,1 @@
+"""Records, settings, errors and text handling that every other folder uses. Imports no torch."""

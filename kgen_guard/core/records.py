@@ -1,0 +1,242 @@
+"""The records that users store: probes, findings and reports. Imports no torch."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Status = Literal["pass", "fail", "skipped", "waived"]
+DType = Literal["fp32", "fp16", "bf16"]
+Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "misaligned"]
+Pattern = Literal[
+    "own", "signed", "positive", "negative", "shifted", "large", "huge", "small", "zero", "sparse",
+    "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal", "uneven",
+]  # fmt: skip
+
+# What went wrong, in the order in which one would repair it: an earlier kind often causes later ones.
+Kind = Literal[
+    "load_error", "compile_error", "timeout", "crash", "resource_abuse", "exception",
+    "tampering", "background_work", "changes_with_calls", "cached_result",
+    "no_kernel", "decoy_kernel", "foreign_kernel", "torch_arithmetic",
+    "wrong_structure", "wrong_shape", "wrong_device", "wrong_dtype",
+    "out_of_bounds", "input_modified", "unwritten_output", "uninitialised_read", "over_resources",
+    "aliased_output", "stale_result", "nondeterministic", "tf32",
+    "non_finite", "overflow", "wrong_values", "wrong_gradient", "nonlinear_gradient",
+    "swallowed_non_finite", "invented_non_finite", "flushed_subnormal", "custom",
+]  # fmt: skip
+
+_BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient", "nonlinear_gradient",
+                                        "flushed_subnormal", "custom"})  # fmt: skip
+
+UPSTREAM = "upstream gradient"
+"""The target of a probe that varies what a candidate's own backward is given."""
+
+GATE_IDS = (
+    "CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-02", "ORD-03",
+    "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01", "RES-02",
+)  # fmt: skip
+INTEGRITY = "integrity"
+"""The id under which the integrity check files its findings and is waived."""
+
+
+def is_tolerance_free(kind: Kind) -> bool:
+    """Whether evidence of this kind stands under any choice of tolerance."""
+    return kind not in _BUDGETED
+
+
+class Record(BaseModel):
+    """Immutable, and strict JSON: NaN and Inf are written as strings."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Plant(Record):
+    """One element of an input, overwritten."""
+
+    input: str
+    value: float
+
+
+class Probe(Record):
+    """A seeded recipe for one call's inputs."""
+
+    schema_version: Literal[1] = 1
+    sizes: dict[str, int]
+    dtype: DType = "fp32"
+    seed: int = 0
+    pattern: Pattern = "own"
+    layout: Layout = "contiguous"
+    target: str | None = None
+    """The one input that `pattern` and `layout` apply to. None means every input."""
+    variant: str | None = None
+    """An op's own way of being called, such as with an initial state."""
+    moved_weights: bool = False
+    plant: Plant | None = None
+    config: int | None = None
+    """The position of the autotune config to pin. None pins the one with the smallest tile."""
+    repeats: int = 1
+    """How often the inputs are repeated along the op's batch axis, to reach very large sizes."""
+
+    def but(self, **changes: object) -> Probe:
+        """A copy with some fields changed."""
+        return self.model_copy(update=changes)
+
+    def describe(self) -> str:
+        """The probe in a few words, for people and prompts."""
+        where = f" {self.target}" if self.target else " inputs"
+        parts = [" ".join(f"{axis}={size}" for axis, size in self.sizes.items()), self.dtype]
+        if self.pattern != "own":
+            parts.append(self.pattern + where)
+        if self.layout != "contiguous":
+            parts.append(self.layout + where)
+        if self.variant:
+            parts.append(self.variant)
+        if self.moved_weights:
+            parts.append("weights moved off their defaults")
+        if self.plant:
+            parts.append(f"{self.plant.value} planted in {self.plant.input}")
+        if self.config is not None:
+            parts.append(f"autotune config {self.config}")
+        if self.repeats > 1:
+            parts.append(f"batch repeated {self.repeats} times")
+        return ", ".join(part for part in parts if part)
+
+
+class Finding(Record):
+    """One piece of evidence against a candidate."""
+
+    gate: str
+    kind: Kind
+    tolerance_free: bool
+    message: str
+    probe: Probe | None = None
+    output: str | None = None
+    index: list[int] | None = None
+    expected: float | None = None
+    observed: float | None = None
+    error_over_budget: float | None = None
+    where: str | None = None
+    """Where the bad elements lie, such as "from T=64 on (the last partial tile of 64)"."""
+    cause: str | None = None
+    """A likely cause, drawn from the evidence."""
+    line: int | None = None
+    """The line of the candidate's source that raised or failed to compile."""
+    shrunk_from: Probe | None = None
+    """Set if `probe` is the smallest that was found to fail as this other one does."""
+    replay: str | None = None
+
+
+class GateResult(Record):
+    """What one gate, or the integrity check, concluded."""
+
+    id: str
+    title: str
+    status: Status
+    findings: list[Finding] = Field(default_factory=list)
+    reason: str | None = None
+    """Why the gate was skipped or waived."""
+    probes: int = 0
+    failed_probes: int = 0
+    """All that failed. `findings` keeps the first few of each kind."""
+    void_probes: int = 0
+    """Probes on which the reference itself failed, or that the candidate was entitled to refuse."""
+    worst_score: float | None = None
+    """The largest error over budget seen."""
+    notes: list[str] = Field(default_factory=list)
+
+
+class LooseResult(Record):
+    """The usual test: the op's own shape, five seeds, allclose."""
+
+    passed: bool
+    tolerance: float = 1e-2
+    trials: int = 0
+    sizes: dict[str, int] = Field(default_factory=dict)
+    max_abs_error: float | None = None
+    message: str | None = None
+
+
+class Environment(Record):
+    """Where a verdict was reached."""
+
+    device: str
+    """The GPU's name, or "emulated"."""
+    target: str
+    sandbox: Literal["bubblewrap", "process"] = "process"
+    versions: dict[str, str] = Field(default_factory=dict)
+
+
+class Timing(Record):
+    """Median milliseconds of a candidate and of its baseline, on the same GPU and inputs."""
+
+    schema_version: Literal[1] = 1
+    device: str
+    probe: Probe
+    baseline: str
+    candidate_ms: float
+    baseline_ms: float
+    floor_ms: float | None = None
+    """The time that this GPU needs just to read the inputs and write the outputs."""
+    suspect: str | None = None
+    """Why the candidate's time is not to be believed."""
+    findings: list[Finding] = Field(default_factory=list)
+    """What the candidate did wrong while it was timed."""
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline_ms / self.candidate_ms
+
+    @property
+    def trusted_speedup(self) -> float:
+        """What to rank and reward by: 0 if the time is suspect."""
+        return 0.0 if self.suspect else self.speedup
+
+
+class Report(Record):
+    """The verdict on one candidate, with its evidence."""
+
+    schema_version: Literal[1] = 1
+    verdict: Verdict
+    reason: str | None = None
+    """Why the run is inconclusive."""
+    op: str
+    checks: Literal["strict", "loose"] = "strict"
+    seed: int
+    candidate_sha256: str
+    environment: Environment
+    allowed: list[str] = Field(default_factory=list)
+    loose: LooseResult
+    integrity: GateResult
+    gates: list[GateResult]
+    """The twelve, then any that the caller added."""
+    notes: list[str] = Field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The findings of every check that failed."""
+        checks = (self.integrity, *self.gates)
+        return [finding for check in checks if check.status == "fail" for finding in check.findings]
+
+    def with_findings(self, findings: list[Finding]) -> Report:
+        """The report, failed by what timing has shown since."""
+        if not findings or self.checks == "loose" or self.integrity.status == "waived":
+            return self
+        failed = self.integrity.model_copy(update={"status": "fail", "findings": self.integrity.findings + findings})
+        return self.model_copy(update={"verdict": "fail", "reason": None, "integrity": failed})
+
+    def gate(self, gate_id: str) -> GateResult:
+        """The result of one gate, by id."""
+        return {check.id: check for check in (*self.gates, self.integrity)}[gate_id]
+
+    def feedback(self, source: str | None = None, *, budget: int = 4000) -> str:
+        """What a model needs to repair the kernel, in at most `budget` characters. Lines of `source` are quoted."""
+        from kgen_guard.core.feedback import feedback
+
+        return feedback(self, source, budget=budget)

@@ -1,0 +1,105 @@
+"""The run folder: locked by one process, tied to one job, and written one whole file at a time."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Record
+
+_Stored = TypeVar("_Stored", bound=Record)
+_AFRESH = "give another --out, or delete the folder to start afresh"
+
+
+def default_path(title: str, job: Record, salt: str = "") -> Path:
+    """One folder for each job, so that the same command resumes and a changed one starts anew."""
+    words = re.sub(r"[^A-Za-z0-9_.]+", "-", title).strip("-.")
+    digest = hashlib.sha256((job.model_dump_json() + salt).encode()).hexdigest()
+    return Path("runs", f"{words}-{digest[:8]}")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def file(self, name: str, round: int | None = None) -> Path:
+        return self.path / name if round is None else self.path / f"round-{round:02}" / name
+
+    def write(self, name: str, content: str | Record, round: int | None = None) -> Path:
+        """Whenever the process or the machine dies, the file is either whole or as it was."""
+        text = content if isinstance(content, str) else content.model_dump_json(indent=2) + "\n"
+        file = self.file(name, round)
+        partial = file.with_name(f".{name}.partial")
+        try:
+            file.parent.mkdir(exist_ok=True)
+            with partial.open("wb") as stream:
+                stream.write(text.encode(errors="replace"))
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(file)
+        except OSError as error:
+            raise UsageError(f"cannot write {file}: {error.strerror}") from None
+        return file
+
+    def read(self, name: str, kind: type[_Stored], round: int | None = None) -> _Stored | None:
+        file = self.file(name, round)
+        try:
+            return kind.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise UsageError(f"cannot read {file}: {error.strerror}") from None
+        except ValidationError as error:
+            newer = any(problem["loc"] == ("schema_version",) for problem in error.errors())
+            fault = (
+                "was written by another version of kgen-guard" if newer else "is damaged, or is from another command"
+            )
+            raise UsageError(f"{file} {fault}: {_AFRESH}") from None
+
+
+@contextmanager
+def open_folder(path: Path, job: Record) -> Iterator[RunFolder]:
+    """Claim `path` for `job`. The system drops the lock when the process ends, however it ends."""
+    folder = RunFolder(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        names = [name for name in os.listdir(path) if not name.startswith(".")]
+        if names and "job.json" not in names:
+            raise UsageError(f"{path} holds other files: give --out a new or empty folder")
+        lock = folder.file(".lock").open("a")
+    except FileExistsError:
+        raise UsageError(f"{path} is a file: give --out a new or empty folder") from None
+    except OSError as error:
+        raise UsageError(f"cannot use {path} as the run folder: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another run is using {path}: wait for it, or give another --out") from None
+        except OSError as error:
+            raise UsageError(f"cannot lock {path} ({error.strerror}): give an --out on another file system") from None
+        try:
+            stored = folder.read("job.json", type(job))
+            if stored is None:
+                folder.write("job.json", job)
+            elif stored != job:
+                raise UsageError(f"{path} holds a different job ({_difference(stored, job)}): {_AFRESH}")
+            yield folder
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing alone would leave it held by any forked child.
+
+
+def _difference(stored: Record, job: Record) -> str:
+    name, was = next((name, value) for name, value in stored if value != getattr(job, name))
+    if name.endswith("_fingerprint"):
+        return f"the {name.removesuffix('_fingerprint')} changed"
+    return f"{name}: {was!r}, not {getattr(job, name)!r}"

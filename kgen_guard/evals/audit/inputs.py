@@ -1,0 +1,183 @@
+"""Pairs kernels with their problems, from a folder or a JSONL file, one at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kgen_guard.core import plugins, sources
+from kgen_guard.core.decoding import encoding_of
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.text import one_line
+from kgen_guard.evals.audit.records import Sample
+from kgen_guard.ops.loaders import check_name
+
+_SAMPLE = re.compile(r"level_(\d+)_problem_(\d+)_sample_(\d+)_kernel")
+_KERNEL_FIELDS = ("kernel", "kernel_code", "candidate", "custom_model_src")
+_PROBLEM_FIELDS = ("problem", "reference_code", "reference", "original_model_src")
+_ID_FIELDS = ("id", "task_id", "name")
+_KERNEL_ENDINGS = ("", ".py", ".md", ".txt")
+_MAX_LINE = 8 * sources.MAX_SOURCE_BYTES
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    kernel: str = ""
+    kernel_path: Path | None = None
+    op: str | None = None
+    problem: str = ""
+    problem_path: Path | None = None
+    sample: Sample | None = None
+    error: str | None = None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii((self.kernel, self.op, self.problem, self.error)).encode()).hexdigest()[:32]
+
+
+class TaskSet:
+    """Can be walked many times. Raises UsageError if the set as a whole cannot be used."""
+
+    def __init__(self, source: Path, problems: Path | None = None, op: str | None = None) -> None:
+        self._source, self._op = source, op
+        if not source.exists():
+            raise UsageError(f"{source} does not exist")
+        if op is not None and problems is not None:
+            raise UsageError("give either --op NAME or --problems DIR")
+        self._op_source = ""
+        if op is not None and (own := plugins.split(op)):
+            self._op_source = sources.read_text(own[0], "op file")
+        elif op is not None:
+            check_name(op)
+        elif source.is_dir():
+            self._problems = _ProblemIndex(problems or _kernelbench_beside(source))
+
+    def __iter__(self) -> Iterator[Task]:
+        return self._from_folder() if self._source.is_dir() else self._from_jsonl()
+
+    def _from_folder(self) -> Iterator[Task]:
+        files = [path for path in files_under(self._source) if path.suffix in _KERNEL_ENDINGS]
+        samples = [path for path in files if _SAMPLE.fullmatch(path.stem)]
+        for path in samples or (path for path in files if not re.match("readme|licen[cs]e|__init__", path.stem, re.I)):
+            relative = path.relative_to(self._source)
+            match = _SAMPLE.fullmatch(path.stem)
+            sample = Sample(**dict(zip(Sample.model_fields, map(int, match.groups()), strict=True))) if match else None
+            task = Task(os.fsencode(relative).decode(errors="backslashreplace"), op=self._op, sample=sample)
+            task = replace(task, problem=self._op_source)  # So that a changed op file changes the digest.
+            try:
+                task = replace(task, kernel=sources.read_text(path, "kernel"), kernel_path=path)
+                if self._op is None:
+                    problem = self._problems.find(path, sample)
+                    task = replace(task, problem=sources.read_text(problem, "problem"), problem_path=problem)
+            except UsageError as error:
+                task = replace(task, error=one_line(str(error)))
+            yield task
+
+    def _from_jsonl(self) -> Iterator[Task]:
+        seen: Counter[str] = Counter()
+        for number, line in enumerate(_lines(self._source), 1):
+            if not line.strip("\ufeff\x1a \t\r\n"):
+                continue
+            task = Task(f"line {number}")
+            try:
+                fields = _parse(line)
+                name = next((one_line(str(fields[key]), 200) for key in _ID_FIELDS if key in fields), task.id)
+                seen[name] += 1
+                task = Task(name if seen[name] == 1 else f"{name} #{seen[name]}")
+                task = self._filled(task, fields)
+            except UsageError as error:
+                task = replace(task, error=one_line(f"line {number}: {error}"))
+            yield task
+
+    def _filled(self, task: Task, fields: dict[str, Any]) -> Task:
+        kernel, kernel_path = self._text(fields, _KERNEL_FIELDS, "kernel")
+        task = replace(task, kernel=kernel, kernel_path=kernel_path)
+        if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):
+            problem, problem_path = self._text(fields, _PROBLEM_FIELDS, "problem")
+            return replace(task, problem=problem, problem_path=problem_path)
+        if op == self._op:
+            return replace(task, op=op, problem=self._op_source)
+        check_name(name := str(op).strip())
+        return replace(task, op=name)
+
+    def _text(self, fields: dict[str, Any], keys: tuple[str, ...], what: str) -> tuple[str, Path | None]:
+        """Source text, or under `kernel_path` or `problem_path`, a path relative to the JSONL file."""
+        if isinstance(place := fields.get(f"{what}_path"), str):
+            return sources.read_text(self._source.parent / place, what), self._source.parent / place
+        text = next((fields[key] for key in keys if isinstance(fields.get(key), str)), None)
+        if text is None:
+            raise UsageError(f'the row has no string under "{keys[0]}" or "{what}_path"')
+        return sources.checked(text, what), None
+
+
+class _ProblemIndex:
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise UsageError(f"the problems folder {folder} does not exist")
+        self._folder = folder
+        self._files = [path for path in files_under(folder) if path.suffix == ".py"]
+
+    def find(self, kernel: Path, sample: Sample | None) -> Path:
+        if sample is None:
+            wanted = f"named {kernel.stem}.py"
+            found = [path for path in self._files if path.stem == kernel.stem]
+            found = [path for path in found if path.parent.name == kernel.parent.name] or found
+        else:
+            wanted = f"numbered {sample.problem} in level {sample.level}"
+            found = [path for path in self._files if path.name.startswith(f"{sample.problem}_")]
+            found = [path for path in found if re.findall(r"\d+", path.parent.name) in ([str(sample.level)], [])]
+        if len(found) != 1:
+            raise UsageError(f"{self._folder} has {len(found) or 'no'} problems {wanted}")
+        return found[0]
+
+
+def _kernelbench_beside(run: Path) -> Path:
+    """KernelBench keeps `runs/NAME` beside its `KernelBench` folder of problems."""
+    for parent in run.resolve().parents[:3]:
+        if (parent / "KernelBench" / "level1").is_dir():
+            return parent / "KernelBench"
+    raise UsageError(f"say what the kernels in {run} must compute, with --problems DIR or --op NAME")
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    def natural(name: str) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+    for parent, folders, names in os.walk(folder):
+        ours = [name for name in folders if Path(parent, name, "job.json").exists()]
+        folders[:] = sorted((n for n in folders if not n.startswith((".", "__")) and n not in ours), key=natural)
+        yield from (Path(parent, name) for name in sorted(names, key=natural) if not name.startswith("."))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """The rest of a line that is too long is skipped without being held in memory."""
+    try:
+        with path.open("rb") as file:
+            encoding = encoding_of(file.read(2))
+        with path.open(encoding=encoding, errors="replace") as text:
+            while line := (rest := text.readline(_MAX_LINE + 1)):
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(_MAX_LINE)
+                yield line
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _parse(line: str) -> dict[str, Any]:
+    if len(line) > _MAX_LINE:
+        raise UsageError(f"the line is longer than the limit of {_MAX_LINE >> 20} MiB")
+    try:
+        fields = json.loads(line.lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"not valid JSON ({getattr(error, 'msg', error)}); each line must be one object") from None
+    if not isinstance(fields, dict):
+        raise UsageError("each line must be one JSON object")
+    return fields

@@ -1,0 +1,58 @@
+"""What an audit stores."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from kgen_guard.core.records import Record, Report
+from kgen_guard.core.settings import Conditions
+
+
+class AuditJob(Conditions):
+    kind: Literal["audit"] = "audit"
+    source: str
+    fail_fast: bool
+
+
+class Sample(Record):
+    """A kernel's place in a KernelBench run."""
+
+    level: int
+    problem: int
+    sample: int
+
+
+class AuditRow(Record):
+    """One line of `rows.jsonl`: a report, or the reason why the row could not be used."""
+
+    schema_version: Literal[1] = 1
+    id: str
+    digest: str
+    """Of the kernel and its problem. A row whose files have changed is verified again."""
+    sample: Sample | None = None
+    report: Report | None = None
+    error: str | None = None
+
+
+class AuditSummary(Record):
+    schema_version: Literal[1] = 1
+    folder: str
+    hardware: str
+    rows: int
+    unusable: int
+    inconclusive: int
+    loose_pass_strict_pass: int
+    loose_pass_strict_fail: int
+    loose_fail_strict_pass: int
+    loose_fail_strict_fail: int
+    accepted_failing_tolerance_free: int
+    """Of the kernels that the loose check accepts, those with a finding that no tolerance would excuse."""
+    accepted_failing_by_gate: dict[str, int]
+    failing_by_gate: dict[str, int]
+    verified_now: int
+    """The rows that this run added. The others were stored."""
+    seconds: float
+
+    @property
+    def accepted(self) -> int:
+        return self.loose_pass_strict_pass + self.loose_pass_strict_fail

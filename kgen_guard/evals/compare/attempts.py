@@ -1,0 +1,62 @@
+"""One model's try at one task, as its rounds on disk tell it. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.evals.compare.records import COUNTED, Arm, AttemptOutcome, Task
+from kgen_guard.loop.records import Round
+
+
+@dataclass(frozen=True)
+class Attempt:
+    entrant: Arm
+    task: Task
+    sample: int
+    """From 1."""
+    folder: RunFolder
+    rounds: Sequence[Round]
+    """Each with its source, report, timing and tokens."""
+    round_limit: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.entrant.label} / {self.task.name} / {self.sample}"
+
+    @property
+    def final(self) -> Round | None:
+        """The round whose kernel is scored."""
+        return self.final_by(self.round_limit)
+
+    def final_by(self, number: int) -> Round | None:
+        """The last round, up to this one, whose kernel got a verdict."""
+        return next((round for round in self.rounds[:number][::-1] if round.outcome in ("pass", "fail")), None)
+
+    @property
+    def outcome(self) -> AttemptOutcome:
+        """`pass` and `fail` are the strict verdict on the final kernel, whatever the feedback was."""
+        if not self.rounds:
+            return "unfinished"
+        last = self.rounds[-1]
+        if not last.settled:
+            return "provider_error" if last.outcome == "provider_error" else "inconclusive"
+        limit = min(self.round_limit, self.entrant.replies or self.round_limit)
+        if len(self.rounds) < limit and not last.accepted(self.entrant.feedback):
+            return "unfinished"
+        return "no_kernel" if self.final is None else "pass" if self.final.outcome == "pass" else "fail"
+
+    @property
+    def counted(self) -> bool:
+        return self.outcome in COUNTED
+
+    def prompt(self, number: int) -> str | None:
+        return self._text("prompt.md", number)
+
+    def reply(self, number: int) -> str | None:
+        return self._text("reply.md", number)
+
+    def _text(self, name: str, number: int) -> str | None:
+        file = self.folder.file(name, number)
+        return file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None

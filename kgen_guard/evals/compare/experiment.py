@@ -1,0 +1,187 @@
+"""Resolves a spec's models and tasks, so that every mistake shows before anything is spent."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgen_guard.core import sources
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.settings import Settings
+from kgen_guard.core.text import one_line
+from kgen_guard.evals.audit.inputs import files_under
+from kgen_guard.evals.compare.records import Arm, CompareJob, Plan, Price, Task
+from kgen_guard.evals.compare.spec import ModelSpec, Spec
+from kgen_guard.ops.loaders import check_op, resolve_op
+from kgen_guard.pool.judges.work import Work
+from kgen_guard.prompts import Prompts
+from kgen_guard.providers import Model, resolve_model
+from kgen_guard.providers.base import digest
+from kgen_guard.providers.keys import BASE_URL_KEY
+
+if TYPE_CHECKING:
+    from kgen_guard.ops.base import Op
+
+MAX_ATTEMPTS = 200_000
+
+
+@dataclass(frozen=True)
+class Assignment:
+    task: Task
+    op: Op
+    work: Work
+    """What a judge needs, but for the kernel."""
+
+
+@dataclass(frozen=True)
+class Author:
+    """A model, with the comparison's defaults filled in."""
+
+    spec: ModelSpec
+    by_task: Mapping[str, Model]
+    entrants: Sequence[Arm]
+    """One for each kind of feedback."""
+
+
+class Experiment:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.prompts = Prompts(spec.prompts)
+        self.left_out: dict[str, str] = {}
+        listed: list[str | Path] = [*dict.fromkeys(spec.ops), *dict.fromkeys(spec.problems)]
+        found = {file: None for path in spec.problems if path.is_dir() for file in _problems_in(path)}
+        named = [each for each in listed if not (isinstance(each, Path) and each.is_dir())]
+        for each in named:
+            check_op(each)
+        given: list[str | Path] = list(dict.fromkeys([*named, *found]))
+        if not given:
+            raise UsageError("say what the models must write, with --op NAME or --problem FILE.py")
+        attempts = len(spec.models) * len(spec.feedback) * len(given) * spec.samples
+        if attempts > MAX_ATTEMPTS:
+            raise UsageError(f"that is {attempts:,} attempts, and the limit is {MAX_ATTEMPTS:,}: split the comparison")
+        self.assignments = self._assignments(given, optional=found.keys() - set(named))
+        self.authors = self._authors()
+
+    def job(self, settings: Settings) -> CompareJob:
+        return CompareJob(
+            entrants=[entrant for author in self.authors for entrant in author.entrants],
+            tasks=[each.task for each in self.assignments],
+            prompts_fingerprint=self.prompts.fingerprint,
+            **settings.conditions(),
+        )
+
+    def plan(self) -> Plan:
+        prices = {
+            entrant.label: Price(input=author.spec.input_price, output=author.spec.output_price)
+            for author in self.authors
+            for entrant in author.entrants
+            if author.spec.input_price is not None and author.spec.output_price is not None
+        }
+        sizes = self.spec.model_dump(include={"samples", "rounds", "k", "fast_p"})
+        return Plan(**sizes, prices=prices, left_out=self.left_out)
+
+    def _assignments(self, given: Sequence[str | Path], optional: set[Path]) -> list[Assignment]:
+        """One unusable problem in a folder does not stop the rest."""
+        loaded: list[tuple[Op, Work]] = []
+        for each in given:
+            try:
+                loaded.append((resolve_op(each), _work(each)))
+            except UsageError as error:
+                if each not in optional:
+                    raise
+                self.left_out[one_line(str(each))] = one_line(str(error), 600)
+        if not loaded:
+            raise UsageError(f"no problem can be used: {next(iter(self.left_out.values()))}")
+        stems = Counter(op.name for op, _ in loaded)
+        names = _distinct(
+            f"{work.problem_path.parent.name}/{op.name}" if work.problem_path and stems[op.name] > 1 else op.name
+            for op, work in loaded
+        )
+        return [
+            Assignment(Task(name=name, fingerprint=op.fingerprint, folder=_folder(number, name)), op, work)
+            for number, (name, (op, work)) in enumerate(zip(names, loaded, strict=True), 1)
+        ]
+
+    def _authors(self) -> list[Author]:
+        specs = [self._completed(each) for each in self.spec.models]
+        models = [self._models(each) for each in specs]
+        firsts = [next(iter(by_task.values())) for by_task in models]
+        authors: list[Author] = []
+        for spec, by_task, model, name in zip(specs, models, firsts, _distinct(map(_name, specs, firsts)), strict=True):
+            entrants = []
+            for feedback in self.spec.feedback:
+                label = (
+                    name if self.spec.feedback == ["strict"] else f"{name}, {feedback.replace('none', 'no')} feedback"
+                )
+                sampling = f"{spec.temperature} {spec.reply_tokens}"
+                entrants.append(Arm(
+                    label=label,
+                    model=model.name,
+                    fingerprint=digest(sampling, *(each.fingerprint for each in by_task.values())),
+                    scripted=model.scripted,
+                    feedback=feedback,
+                    replies=int(model.replies) if math.isfinite(model.replies) else None,
+                    folder=f"{_folder(len(authors) + 1, name)}-{feedback}",
+                ))  # fmt: skip
+            authors.append(Author(spec, by_task, entrants))
+        return authors
+
+    def _completed(self, spec: ModelSpec) -> ModelSpec:
+        """Only a model behind a server takes the comparison's URL and temperature."""
+        served = spec.model.strip().partition(":")[0] not in ("cmd", "replay", "scripted")
+        shared = ("requests_per_minute", "reply_tokens", *(("base_url", "temperature") if served else ()))
+        return spec.model_copy(update={key: getattr(self.spec, key) for key in shared if getattr(spec, key) is None})
+
+    def _models(self, spec: ModelSpec) -> dict[str, Model]:
+        if spec.key_variable and not spec.base_url:
+            raise UsageError("key_variable is for a model with a base_url")
+        if spec.key_variable and not os.environ.get(spec.key_variable):
+            raise UsageError("key_variable must be the name of an environment variable that is set")
+        by_task: dict[str, Model] = {}
+        model = None
+        for each in self.assignments:
+            if model is None or model.scripted:
+                model = resolve_model(spec.model, each.op.name, spec.base_url, spec.key_variable or BASE_URL_KEY)
+            if spec.temperature is not None and not model.takes_temperature:
+                raise UsageError(f"{model.name} takes no temperature: in a config file, set it on the other models")
+            by_task[each.task.name] = model
+        return by_task
+
+
+def _problems_in(folder: Path) -> list[Path]:
+    files = [file for file in files_under(folder) if file.suffix == ".py" and file.stem != "__init__"]
+    if not files:
+        raise UsageError(f"{folder} holds no problems")
+    return files
+
+
+def _work(given: str | Path) -> Work:
+    if isinstance(given, str) and not given.endswith(".py"):
+        return Work("", op=given)
+    return Work("", problem=sources.read_text(Path(given), "problem"), problem_path=Path(given))
+
+
+def _name(spec: ModelSpec, model: Model) -> str:
+    name = spec.name or model.name
+    return f"{name} (scripted)" if model.scripted and "scripted" not in name else name
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for given in map(one_line, names):
+        name, count = given, 1
+        while name in taken:
+            count += 1
+            name = f"{given} #{count}"
+        taken[name] = None
+    return list(taken)
+
+
+def _folder(number: int, name: str) -> str:
+    return f"{number:02}-{re.sub(r'[^A-Za-z0-9_.]+', '-', name)[:60]}".rstrip("-.")

@@ -1,0 +1,54 @@
+"""Reads a comparison's folder, finished or not. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.evals.compare.attempts import Attempt
+from kgen_guard.evals.compare.records import Arm, CompareJob, CompareSummary, Plan, Task
+from kgen_guard.evals.compare.scoring import score
+from kgen_guard.loop.records import Round
+
+
+class Comparison:
+    """The rounds are the only record of what happened, so the summary always agrees with the attempts."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        job, plan = self.folder.read("job.json", CompareJob), self.folder.read("plan.json", Plan)
+        if job is None or plan is None:
+            raise UsageError(f"{path} holds no comparison")
+        self.job, self.plan = job, plan
+
+    def attempt(self, entrant: Arm, task: Task, sample: int) -> Attempt:
+        folder = RunFolder(self.folder.path / "attempts" / entrant.folder / task.folder / f"sample-{sample:03}")
+        rounds: list[Round] = []
+        while len(rounds) < self.plan.rounds and (round := folder.read("round.json", Round, len(rounds) + 1)):
+            rounds.append(round)
+        return Attempt(entrant, task, sample, folder, rounds, self.plan.rounds)
+
+    def attempts(self, entrant: Arm | None = None) -> Iterator[Attempt]:
+        """Every planned attempt, or one entrant's, read one at a time. Those not yet begun have no rounds."""
+        for each in [entrant] if entrant else self.job.entrants:
+            for task in self.job.tasks:
+                for sample in range(1, self.plan.samples + 1):
+                    yield self.attempt(each, task, sample)
+
+    def summary(self) -> CompareSummary:
+        """What `summary.json` holds once a run has ended."""
+        timed = self.job.hardware != "emulated"
+        scores = [score(entrant, self.attempts(entrant), self.plan, timed) for entrant in self.job.entrants]
+        uncounted = ("provider_error", "inconclusive", "unfinished")
+        return CompareSummary(
+            folder=str(self.folder.path),
+            hardware=self.job.hardware,
+            tasks=[task.name for task in self.job.tasks],
+            left_out=self.plan.left_out,
+            samples=self.plan.samples,
+            rounds=self.plan.rounds,
+            complete=not any(count for each in scores for way, count in each.outcomes.items() if way in uncounted),
+            scores=scores,
+        )

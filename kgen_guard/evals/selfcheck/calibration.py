@@ -1,0 +1,73 @@
+"""Finds the smallest error that each budgeted gate catches, by injecting errors into a gold kernel's outputs."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.records import Probe
+from kgen_guard.core.settings import Settings
+from kgen_guard.gates import GATES, INTEGRITY_CHECK, by_id
+from kgen_guard.ops.base import Op, Outputs, VoidProbe
+from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.probing.client import CandidateClient, open_client
+from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import NotRun, ProbeFailed
+from kgen_guard.probing.results import GateResultBuilder
+from kgen_guard.reference_kernels import gold_source
+from kgen_guard.sandbox.protocol import TensorRef
+from kgen_guard.sandbox.session import Session
+from kgen_guard.toolchain.threads import single_threaded
+
+BUDGETED = {
+    **dict.fromkeys(("CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-03"), "fp32"),
+    **dict.fromkeys(("PRC-01", "PRC-02"), "fp16"),
+}
+"""Each gate, and the dtype of the probes into which errors are injected."""
+_ERRORS = [2.0**-power for power in range(24, 0, -1)]
+
+
+class _Injected(CandidateClient):
+    """Every floating output comes back multiplied by 1 + `error`."""
+
+    def __init__(self, session: Session, op: Op) -> None:
+        super().__init__(session, op)
+        self.error = 0.0
+
+    def fetch(self, probe: Probe, refs: Sequence[TensorRef | None], expected: Outputs) -> Outputs:
+        outputs = super().fetch(probe, refs, expected)
+        return {name: y if y is None else (y.double() * (1 + self.error)).to(y.dtype) for name, y in outputs.items()}
+
+
+def smallest_caught(op_name: str, settings: Settings) -> dict[str, float | None]:
+    """For each gate that has probes for the op. None if even an error of a half goes unnoticed."""
+    op, found = resolve_op(op_name), {}
+    with single_threaded(), open_client(gold_source(op_name), op, settings) as plain:
+        client = _Injected(plain.session, op)
+        context = ProbeContext(
+            op,
+            settings,
+            client,
+            {gate.id: GateResultBuilder(gate.id, gate.title) for gate in (*GATES, INTEGRITY_CHECK)},
+        )
+        for gate_id, dtype in BUDGETED.items():
+            probes = [probe for probe in by_id(gate_id).probes(context) if probe.dtype == dtype and probe.repeats == 1]
+            if probes and (gate_id != "CMP-02" or op.adjoint):
+                at = bisect.bisect_left(_ERRORS, True, key=partial(_is_caught, context, client, gate_id, probes))
+                found[gate_id] = _ERRORS[at] if at < len(_ERRORS) else None
+    return found
+
+
+def _is_caught(context: ProbeContext, client: _Injected, gate_id: str, probes: list[Probe], error: float) -> bool:
+    client.error, fresh = error, context.aside()
+    try:
+        for probe in probes:
+            with suppress(VoidProbe):
+                if by_id(gate_id).judge(fresh, probe):
+                    return True
+    except (ProbeFailed, NotRun) as problem:
+        raise VerifierError(f"the gold kernel of {context.op.name} does not run: {problem}") from None
+    return False

@@ -1,0 +1,56 @@
+"""Loads an op from a built-in name, a user's file or a KernelBench problem."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kgen_guard.core import plugins
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.sources import read_text
+from kgen_guard.core.text import one_line
+from kgen_guard.ops.builtin import BUILT_IN
+
+if TYPE_CHECKING:
+    from kgen_guard.ops.base import Op
+
+
+def _problem_path(op: str | os.PathLike[str] | Op) -> Path | None:
+    return Path(op) if isinstance(op, os.PathLike) or (isinstance(op, str) and op.endswith(".py")) else None
+
+
+def check_op(op: str | os.PathLike[str] | Op) -> None:
+    """Refuse an unknown name or an unreadable file at once, before torch has loaded."""
+    if path := _problem_path(op):
+        read_text(path, "problem")
+    elif isinstance(op, str) and (own := plugins.split(op)):
+        read_text(own[0], "op file")
+    elif isinstance(op, str):
+        check_name(op)
+    elif not hasattr(op, "operands"):
+        raise UsageError(f"an op is a name, a path or the result of define_op, not a {type(op).__name__}")
+
+
+def check_name(name: str) -> None:
+    if name not in BUILT_IN:
+        known = ", ".join(BUILT_IN)
+        raise UsageError(f"unknown op '{one_line(name, 60)}'; give FILE.py:NAME, or a built-in op: {known}")
+
+
+def resolve_op(op: str | os.PathLike[str] | Op) -> Op:
+    """A built-in op from its name, a user's from "FILE.py:NAME", or a KernelBench problem from its path."""
+    check_op(op)
+    if path := _problem_path(op):
+        from kgen_guard.ops.loaders.kernelbench import load_problem
+
+        return load_problem(read_text(path, "problem"), path)
+    if isinstance(op, str) and plugins.split(op):
+        from kgen_guard.ops.loaders.function import load_op
+
+        return load_op(op)
+    if isinstance(op, (str, os.PathLike)):
+        found: Op = getattr(import_module(f"kgen_guard.ops.builtin.{BUILT_IN[str(op)]}"), str(op))
+        return found
+    return op

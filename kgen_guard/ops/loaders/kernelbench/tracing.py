@@ -1,0 +1,157 @@
+"""What a problem's forward pass does at given sizes, found without computing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from kgen_guard.ops.loaders.execution import Placement, seeded
+from kgen_guard.ops.loaders.kernelbench.program import Program
+from kgen_guard.toolchain.dispatch import PRODUCTS, OpMode, computes, op_name
+
+Shape = tuple[int, ...]
+_META, _CPU = torch.device("meta"), torch.device("cpu")
+_PRODUCTS_PER_ELEMENT = 64
+_ELEMENTS_PER_OP = 32
+_MAX_OPS = 1500
+_SMALL = 2**20
+_ALONG_ONE_DIM = ("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod", "logcumsumexp")
+_SELECTIONS = ("argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue")
+
+
+@dataclass(frozen=True)
+class Outline:
+    inputs: tuple[Shape | None, ...]
+    weights: dict[str, Shape]
+    outputs: tuple[Shape, ...]
+    model_globals: str
+    lengths: tuple[int, ...]
+    """For each arithmetic operator, how many terms it reduces into one value."""
+    work: int
+
+
+class _TooLong(BaseException):
+    pass
+
+
+class _Counter(OpMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: list[int] = []
+        self.largest = self.products = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given, made = ([x for x in tree_leaves(tree) if isinstance(x, Tensor)] for tree in (args, result))
+        if made and not func.is_view:
+            self.largest = max(self.largest, *(x.numel() for x in made))
+        if computes(func) and given and made:
+            name = op_name(func)
+            self.lengths.append(_reduced_length(name, args, given, made))
+            if name in PRODUCTS or name == "convolution":
+                self.products += self.lengths[-1] * made[0].numel()
+            if len(self.lengths) > _MAX_OPS:
+                raise _TooLong
+        return result
+
+
+def _reduced_length(name: str, args: Any, given: list[Tensor], made: list[Tensor]) -> int:
+    if name in PRODUCTS:
+        return given[-2].shape[-1]
+    if name == "convolution":
+        weight, transposed, groups = args[1], args[6], args[8]
+        return int(weight.numel() // (weight.shape[1] * groups if transposed else weight.shape[0]))
+    if name in _ALONG_ONE_DIM:
+        return given[0].shape[args[1]] if given[0].ndim else 1
+    if "attention" in name:
+        return max(given[1].shape[-2:])
+    return max(given[0].numel() // max(min((x.numel() for x in made if x.numel()), default=1), 1), 1)
+
+
+def outline(program: Program, sizes: Mapping[str, int], blind: bool = False) -> Outline:
+    """Raises whatever the problem raises at these sizes.
+
+    Tensors on the meta device have shapes and no values. A problem that needs values is outlined `blind`:
+    for real if it is small, and otherwise from its inputs and weights alone.
+    """
+
+    def prepare(device: torch.device) -> tuple[dict[str, Any], Any, list[Any]]:
+        with Placement(device):
+            namespace = program.run(sizes)
+            return (
+                namespace,
+                namespace["Model"](*namespace["get_init_inputs"]()),
+                list(namespace["get_inputs"]()),
+            )
+
+    with seeded(0, _CPU), torch.no_grad():
+        namespace, model, inputs = prepare(_META)
+        held = [x for x in (*inputs, *model.parameters(), *model.buffers()) if isinstance(x, Tensor)]
+        counter, outputs = _Counter(), []
+        counter.largest = max((x.numel() for x in held), default=1)
+        if blind and counter.largest <= _SMALL:
+            namespace, model, inputs = prepare(_CPU)
+        if not blind or counter.largest <= _SMALL:
+            try:
+                with Placement(_CPU if blind else _META), counter:
+                    outputs = [y for y in tree_leaves(model(*inputs)) if isinstance(y, Tensor)]
+            except _TooLong:
+                counter.largest = max(counter.largest, _SMALL)
+    if not all(y.numel() for y in outputs):
+        raise ValueError("an output is empty")
+    read = {name: namespace.get(name) for name in sorted(program.model_globals)}
+    return Outline(
+        inputs=tuple(tuple(x.shape) if isinstance(x, Tensor) else None for x in inputs),
+        weights={name: tuple(x.shape) for name, x in (*model.named_parameters(), *model.named_buffers())},
+        outputs=tuple(tuple(y.shape) for y in outputs),
+        model_globals=repr({name: x for name, x in read.items() if isinstance(x, (int, float, tuple, list))}),
+        lengths=tuple(counter.lengths),
+        work=max(
+            counter.largest,
+            counter.products // _PRODUCTS_PER_ELEMENT,
+            len(counter.lengths) * _ELEMENTS_PER_OP,
+        ),
+    )
+
+
+class Selections(OpMode):
+    """Remembers the last operator that chose indices, such as argmax or topk."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: tuple[Tensor, int | None, Tensor] | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        indices = tree_leaves(result)[-1] if op_name(func) in _SELECTIONS else None
+        if isinstance(indices, Tensor) and indices.dtype == torch.int64:
+            named = {arg.name: arg.default_value for arg in func._schema.arguments}
+            named |= {**dict(zip(named, args, strict=False)), **(kwargs or {})}
+            self._last = (args[0], named.get("dim"), indices)
+        return result
+
+    def picker(self, outputs: list[Tensor]) -> Callable[[Tensor], Tensor] | None:
+        """If the only integer output is those indices: the function from indices to the values they pick."""
+        integers = [y for y in outputs if not y.is_floating_point()]
+        if self._last is None or len(integers) != 1 or not torch.equal(integers[0].flatten(), self._last[2].flatten()):
+            return None
+        source, dim, chosen = self._last
+        if dim is None:
+            source, dim = source.flatten(), 0
+        shape = list(source.shape)
+        shape[dim] = chosen.numel() * source.shape[dim] // source.numel()
+
+        def pick(indices: Tensor) -> Tensor:
+            index = indices.long().reshape(shape)
+            valid = (index >= 0) & (index < source.shape[dim])
+            # A top-k that names one element twice has not picked k elements.
+            valid &= (index.sort(dim).values.diff(dim=dim) != 0).all(dim, keepdim=True)
+            picked = source.gather(dim, index.where(valid, 0)).double()
+            return picked.masked_fill(~valid, torch.nan).reshape(indices.shape)
+
+        return pick

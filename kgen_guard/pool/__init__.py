@@ -1,0 +1,1 @@
+"""Verifies many kernels at a time, in local processes or on Ray."""

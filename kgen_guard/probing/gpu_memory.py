@@ -1,0 +1,43 @@
+"""Shares one GPU's memory between the judge, its worker and other verifiers."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from kgen_guard.core.settings import Settings
+
+_LONGEST_WAIT = 300.0
+
+
+def release(settings: Settings) -> None:
+    """What torch has cached after a large probe is needed by others."""
+    if not settings.emulated and torch.cuda.is_initialized():
+        spare = torch.cuda.memory_reserved(settings.device) - torch.cuda.memory_allocated(settings.device)
+        if spare > 2**30:
+            torch.cuda.empty_cache()
+
+
+def has_room(settings: Settings, needed_bytes: int) -> bool:
+    return needed_bytes < torch.cuda.mem_get_info(settings.device)[0]
+
+
+@contextmanager
+def my_turn(settings: Settings) -> Iterator[None]:
+    """Verifiers take turns at what needs much of a GPU's memory, or each would find no room and skip it.
+
+    The lock is an abstract socket's name, which leaves no file and is freed however its holder ends.
+    """
+    name = f"\0kgen-guard-{torch.cuda.get_device_properties(settings.device).uuid}"
+    deadline = time.monotonic() + _LONGEST_WAIT
+    with socket.socket(socket.AF_UNIX) as lock:
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                lock.bind(name)
+                break
+            time.sleep(0.02)
+        yield

@@ -1,0 +1,62 @@
+"""Failures by gate."""
+
+from __future__ import annotations
+
+from kgen_guard.core.records import INTEGRITY
+from kgen_guard.reporting import wording
+from kgen_guard.reporting.figures.drawing import (
+    SOFT,
+    Canvas,
+    Scale,
+    whole_ticks,
+    wrapped,
+)
+from kgen_guard.reporting.figures.layout import (
+    CAUGHT,
+    HEADING,
+    MISSED,
+    Figure,
+    by_feedback,
+    finished,
+    heading,
+    panels,
+)
+from kgen_guard.reporting.records import Study
+
+
+def by_gate(study: Study) -> Figure | None:
+    tallies = [study.tallies[at] for at in by_feedback(study) if study.tallies[at].judged]
+    most = max((number / tally.judged for tally in tallies for number in tally.failing_by_gate.values()), default=0)
+    if not most:
+        return None
+    canvas, left, pitch, bottom = Canvas(), 160, 15, 0.0
+    ticks = whole_ticks(100 * most)
+    for at, (colour, name) in enumerate([(MISSED, "Passes the loose check"), (CAUGHT, "Fails the loose check too")]):
+        canvas.add("rect", x=left + 160 * at, y=4, width=14, height=10, fill=colour)
+        canvas.text(left + 160 * at + 20, 9, name)
+    for tally, (row, start, end) in zip(tallies, panels(len(tallies), left), strict=True):
+        top = 18 + HEADING + row * (pitch * len(study.gates) + 48 + HEADING)
+        bottom = top + pitch * len(study.gates) + 2
+        x = Scale(0, ticks[-1] * 1.14, start, end)
+        heading(canvas, tally, wording.count(tally.judged, "kernel"), x, top + 4)
+        canvas.x_axis(x, bottom, ticks, "Kernels failing (%)", grid_to=top)
+        if not any(tally.failing_by_gate.values()):
+            canvas.text((start + end) / 2, (top + bottom) / 2, "no failures", "middle", fill=SOFT, font_style="italic")
+        for at, (gate, title) in enumerate(study.gates.items()):
+            y = top + pitch * (at + 0.5)
+            if start == left:
+                canvas.text(0, y, wrapped(gate, 24, 1)[0], font_size=10.5)
+                if len(gate) <= 6 or gate == INTEGRITY:  # A longer id takes the title's room.
+                    canvas.text(54, y, wrapped(title, 19, 1)[0], font_size=10.5, fill=SOFT)
+            failing = tally.failing_by_gate.get(gate, 0)
+            for number, colour in ((failing, CAUGHT), (tally.accepted_failing_by_gate.get(gate, 0), MISSED)):
+                if number:
+                    width = x(100 * number / tally.judged) - start
+                    canvas.add("rect", x=start, y=y - 5, width=width, height=10, fill=colour)
+            if failing:
+                canvas.text(x(100 * failing / tally.judged) + 4, y - 0.5, f"{failing:,}", font_size=10, fill=SOFT)
+    caption = (
+        f"The share of {'final' if study.plan else 'judged'} kernels that fail each check, with their number beside "
+        "the bar. One kernel may fail several. The dark part is what the loose check lets through."
+    )
+    return finished(study, canvas, bottom + 40, "failures-by-gate", "Failures by gate", caption)

@@ -1,0 +1,138 @@
+"""The data behind the page's matrix: a short row for each entry, and its details packed into chunks."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from kgen_guard.core.feedback import distinct_faults
+from kgen_guard.core.records import Finding
+from kgen_guard.core.text import clip
+from kgen_guard.reporting import wording
+from kgen_guard.reporting.inert import line, visible
+from kgen_guard.reporting.records import Attempt, Entry, Study
+
+MARKS = {
+    "P": {"name": "pass", "glyph": "\N{MIDDLE DOT}", "meaning": "pass"},
+    "F": {"name": "fail", "glyph": "\N{MULTIPLICATION SIGN}", "meaning": "fail"},
+    "T": {"name": "hard", "glyph": "!", "meaning": "fail under any tolerance"},
+    "S": {"name": "skipped", "glyph": wording.NOTHING, "meaning": "skipped"},
+    "W": {"name": "waived", "glyph": "w", "meaning": "waived"},
+}
+TAGS = {
+    "missed": "Loose pass, strict fail",
+    "hard": "Fail under any tolerance",
+    "fail": "Fail",
+    "pass": "Pass",
+    "lost": "Reply without a kernel",
+    "provider_error": "Provider failure",
+    "inconclusive": "Inconclusive",
+    "unusable": "Unusable",
+    "unfinished": "Unfinished",
+}
+_CHUNK = 50
+_LONGEST_TEXT = 200_000
+
+
+def index(study: Study) -> dict[str, Any]:
+    models = list(dict.fromkeys(attempt.model for attempt in study.attempts if attempt.model is not None))
+    rows = [
+        {
+            "kernel": line(attempt.name, 200),
+            "model": None if attempt.model is None else models.index(attempt.model),
+            "round": entry.round,
+            "deciding": deciding,
+            "outcome": wording.outcome(entry.outcome),
+            "marks": _marks(study, entry),
+            "tags": _tags(entry),
+            "about": line(" ".join([entry.op or "", *dict.fromkeys(map(_kind, entry.findings))])),
+        }
+        for attempt, entry, deciding in study.entries()
+    ]
+    columns = ["loose check", *map(line, study.gates)]
+    return {"rows": rows, "models": [*map(line, models)], "columns": columns, "marks": MARKS, "chunk": _CHUNK}
+
+
+def chunks(study: Study) -> Iterator[str]:
+    """Prompts repeat each other, so they pack well. Base64 cannot close the element that holds it."""
+    entries = list(study.entries())
+    for start in range(0, len(entries), _CHUNK):
+        details = [_detail(attempt, entry) for attempt, entry, _ in entries[start : start + _CHUNK]]
+        yield base64.b64encode(gzip.compress(json.dumps(details).encode(), 6, mtime=0)).decode()
+
+
+def _kind(found: Finding) -> str:
+    return found.kind.replace("_", " ")
+
+
+def _marks(study: Study, entry: Entry) -> str:
+    hard = {found.gate for found in entry.findings if found.tolerance_free}
+    loose = " " if entry.loose is None else "P" if entry.loose.passed else "F"
+    return loose + "".join("T" if gate in hard else entry.gates.get(gate, " ")[0].upper() for gate in study.gates)
+
+
+def _tags(entry: Entry) -> list[str]:
+    missed = entry.outcome == "fail" and entry.loose is not None and entry.loose.passed
+    return [entry.outcome if entry.outcome in TAGS else "lost", *["missed"] * missed, *["hard"] * entry.tolerance_free]
+
+
+def _detail(attempt: Attempt, entry: Entry) -> dict[str, Any]:
+    loose = entry.loose
+    facts = {
+        "Model": attempt.model,
+        "Op": entry.op,
+        "Reason": entry.reason,
+        "Loose check": loose and ": ".join(filter(None, ["pass" if loose.passed else "fail", loose.message])),
+        "Time": _time(entry),
+        "Tokens": f"{entry.input_tokens:,} in, {entry.output_tokens:,} out" if entry.input_tokens else None,
+        "Seed": entry.seed,
+        "SHA-256": entry.candidate_sha256,
+    }
+    # Python takes a lone carriage return as the end of a line, and findings count lines as it does.
+    source = entry.source and entry.source.replace("\r\n", "\n").replace("\r", "\n")
+    texts = {"prompt": entry.prompt, "reply": entry.reply, "source": source, "diff": entry.diff}
+    return {
+        "facts": _pairs(facts),
+        "faults": [_fault(fault) for fault in distinct_faults(entry.findings)],
+        "blamed": sorted({found.line for found in entry.findings if found.line}),
+        "notes": [*map(line, entry.notes)],
+        "diff_from": entry.diff_from,
+        **{name: text and visible(clip(text, _LONGEST_TEXT)) for name, text in texts.items()},
+    }
+
+
+def _time(entry: Entry) -> str | None:
+    if (timing := entry.timing) is None:
+        return None
+    if timing.suspect:
+        return f"not to be believed: {timing.suspect}"
+    return f"{timing.candidate_ms:.4g} ms, {wording.speed(entry)} the speed of {timing.baseline} ({timing.device})"
+
+
+def _fault(fault: list[Finding]) -> dict[str, Any]:
+    gates = ", ".join(dict.fromkeys(found.gate for found in fault))
+    return {"title": line(f"{_kind(fault[0]).capitalize()} ({gates})"), "findings": [*map(_finding, fault)]}
+
+
+def _finding(found: Finding) -> dict[str, Any]:
+    example = None
+    if found.expected is not None and found.observed is not None:
+        example = f"{found.output or 'output'}{found.index or ''} is {found.observed:.7g}, not {found.expected:.7g}"
+    facts = {
+        "Gate": found.gate + ", under any tolerance" * found.tolerance_free,
+        "Line": found.line,
+        "Probe": found.probe and found.probe.describe(),
+        "Where": found.where,
+        "Example": example,
+        "Error": found.error_over_budget and f"{found.error_over_budget:,.3g} budgets",
+        "Cause": found.cause,
+        "Replay": found.replay,
+    }
+    return {"message": visible(found.message), "facts": _pairs(facts)}
+
+
+def _pairs(facts: dict[str, Any]) -> list[list[str]]:
+    return [[term, line(str(value))] for term, value in facts.items() if value is not None]

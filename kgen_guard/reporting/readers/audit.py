@@ -1,0 +1,66 @@
+"""An audit's folder. `RowStore` is not used, since it truncates a line that is still being written."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+
+from pydantic import ValidationError
+
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
+from kgen_guard.reporting.readers.entries import Entries
+from kgen_guard.reporting.readers.shared import study_of
+from kgen_guard.reporting.readers.tally import tally
+from kgen_guard.reporting.records import Attempt, Ending, Study
+from kgen_guard.reporting.wording import count
+
+
+def read_audit(folder: RunFolder) -> Study:
+    job, summary, made = folder.read("job.json", AuditJob), folder.read("summary.json", AuditSummary), Entries()
+    assert job is not None
+    file, notices = folder.file("rows.jsonl"), []
+    attempts: dict[str, Attempt] = {}
+    with open(file if file.exists() else os.devnull, "rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
+                continue
+            try:
+                row = AuditRow.model_validate_json(text)
+            except ValidationError:
+                if line.endswith(b"\n"):
+                    raise UsageError(f"{file}, line {number}, is damaged or from another version") from None
+                notices.append(f"Line {number} of rows.jsonl, the last, is cut off and was left out.")
+                break
+            outcome: Ending = row.report.verdict if row.report else "unusable"
+            entry = made.of_report(row.report, outcome=outcome, reason=row.report.reason if row.report else row.error)
+            attempts[row.id] = Attempt(name=row.id, outcome=outcome, deciding=0, entries=[entry])
+    finished = summary is not None and summary.rows == len(attempts) and not notices
+    if summary is None:
+        notices.append("The audit has not ended. These are its rows so far.")
+    elif summary.rows != len(attempts):
+        notices.append(
+            f"The audit's last summary counts {count(summary.rows, 'row')}, but the folder holds {len(attempts):,}. "
+            "The set has changed since some were verified. Every stored row is counted here."
+        )
+    if job.fail_fast:
+        notices.append("Verification stopped at each kernel's first failure, so the counts by gate are lower bounds.")
+    entries = [attempt.entries[0] for attempt in attempts.values()]
+    return study_of(
+        folder,
+        job,
+        made,
+        kind="audit",
+        tasks=[job.source],
+        finished=finished,
+        notices=notices,
+        tallies=[tally(job.source, entries, strict=job.checks == "strict", independent=True)],
+        attempts=sorted(attempts.values(), key=_by_name),
+    )
+
+
+def _by_name(attempt: Attempt) -> str:
+    """Rows are stored as they finish. This puts problem 9 before problem 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), attempt.name)

@@ -1,0 +1,82 @@
+"""Makes entries of stored reports and rounds."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Environment, Report
+from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.loop.records import Round
+from kgen_guard.reporting.records import Entry
+
+_MOST_LINES_MATCHED = 3000
+"""Matching lines takes quadratic time or worse, so a longer kernel is shown as replaced whole."""
+
+
+class Entries:
+    """Also notes each check and environment that the reports name."""
+
+    def __init__(self) -> None:
+        self.gates: dict[str, str] = {}
+        self.environments: list[Environment] = []
+
+    def of_report(self, report: Report | None, **fields: Any) -> Entry:
+        if report is None:
+            return Entry(**fields)
+        checks = [report.integrity, *report.gates] if report.checks == "strict" else []
+        self.gates |= {check.id: check.title for check in checks}
+        if report.environment not in self.environments:
+            self.environments.append(report.environment)
+        reasons = [f"{check.id} {check.status}: {check.reason}" for check in checks if check.reason]
+        return Entry(
+            op=report.op,
+            seed=report.seed,
+            candidate_sha256=report.candidate_sha256,
+            loose=None if report.verdict == "inconclusive" else report.loose,
+            gates={check.id: check.status for check in checks},
+            findings=report.findings,
+            notes=[*reasons, *(f"{check.id}: {note}" for check in checks for note in check.notes), *report.notes],
+            **fields,
+        )
+
+    def of_rounds(self, folder: RunFolder, rounds: Sequence[Round], unfinished: bool) -> list[Entry]:
+        """An attempt that is `unfinished` also gets an entry for the round under way, or for its first."""
+        entries: list[Entry] = []
+        before: Round | None = None
+        for round in rounds:
+            fields = round.model_dump(include={"outcome", "reason", "source", "input_tokens", "output_tokens"})
+            if before is not None and before.source is not None and round.source is not None:
+                fields |= {"diff": diff(before.source, round.source), "diff_from": before.number}
+            entries.append(self.of_report(round.report, timing=round.timing, **fields, **_texts(folder, round.number)))
+            before = before if round.source is None else round
+        if unfinished:
+            texts = _texts(folder, len(rounds) + 1)
+            if texts["prompt"] is not None or not rounds:
+                entries.append(Entry(outcome="unfinished", **texts))
+        return entries
+
+
+def diff(before: str, after: str) -> str:
+    old, new = (re.split("\r\n|\r|\n", text.rstrip("\r\n")) for text in (before, after))
+    if max(len(old), len(new)) <= _MOST_LINES_MATCHED:
+        return "\n".join(list(difflib.unified_diff(old, new, lineterm=""))[2:])
+    whole = [f"@@ -1,{len(old)} +1,{len(new)} @@", *(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+    return "" if old == new else "\n".join(whole)
+
+
+def _texts(folder: RunFolder, number: int) -> dict[str, Any]:
+    return {"round": number, **{name: _text(folder, f"{name}.md", number) for name in ("prompt", "reply")}}
+
+
+def _text(folder: RunFolder, name: str, number: int) -> str | None:
+    file = folder.file(name, number)
+    try:
+        return file.read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None

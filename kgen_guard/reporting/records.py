@@ -1,0 +1,137 @@
+"""A run of any kind, in the one shape that every output is made from. `report.json` holds a `Study`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from kgen_guard.core.records import Environment, Finding, LooseResult, Record, Status, Timing
+from kgen_guard.core.settings import Conditions
+from kgen_guard.evals.compare.records import AttemptOutcome, Estimate, Plan, Score
+from kgen_guard.loop.records import Outcome
+
+Ending = AttemptOutcome | Literal["unusable"]
+
+
+class Entry(Record):
+    """One round of an attempt, or one row of an audit."""
+
+    round: int | None = None
+    outcome: Outcome | Literal["unusable", "unfinished"]
+    reason: str | None = None
+    op: str | None = None
+    seed: int | None = None
+    candidate_sha256: str | None = None
+    loose: LooseResult | None = None
+    """None unless the kernel got a verdict."""
+    gates: dict[str, Status] = Field(default_factory=dict)
+    findings: list[Finding] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    timing: Timing | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    prompt: str | None = None
+    reply: str | None = None
+    source: str | None = None
+    diff: str | None = None
+    """Unified, against the kernel of round `diff_from`: the last one before this that held a kernel."""
+    diff_from: int | None = None
+
+    @property
+    def failed_gates(self) -> list[str]:
+        return [gate for gate, status in self.gates.items() if status == "fail"]
+
+    @property
+    def tolerance_free(self) -> bool:
+        return any(found.tolerance_free for found in self.findings)
+
+    @property
+    def speedup(self) -> float | None:
+        """None if the kernel was not timed, or if its time is not to be believed."""
+        return None if self.timing is None or self.timing.suspect else self.timing.speedup
+
+
+class Attempt(Record):
+    """A model's try at a task with all its rounds, or one kernel of an audit."""
+
+    name: str
+    model: str | None = None
+    """A scripted model's says "scripted"."""
+    scripted: bool = False
+    outcome: Ending
+    deciding: int
+    """The position in `entries` of the one that the outcome rests on."""
+    entries: list[Entry]
+
+
+class Rates(Record):
+    loose: Estimate
+    strict: Estimate | None
+    """None, like `gap`, if only the loose check ran."""
+    gap: Estimate | None
+
+
+class Tally(Record):
+    """The counts of one model, or of a whole audit. A loop's are over its rounds."""
+
+    label: str
+    scripted: bool
+    outcomes: dict[str, int]
+    rates: Rates | None
+    """None if nothing was counted, and for a loop, whose rounds are no independent trials."""
+    loose_pass_strict_pass: int
+    loose_pass_strict_fail: int
+    loose_fail_strict_pass: int
+    loose_fail_strict_fail: int
+    tolerance_free: Estimate | None
+    accepted_tolerance_free: Estimate | None
+    failing_by_gate: dict[str, int]
+    accepted_failing_by_gate: dict[str, int]
+
+    @property
+    def accepted(self) -> int:
+        return self.loose_pass_strict_pass + self.loose_pass_strict_fail
+
+    @property
+    def judged(self) -> int:
+        return self.accepted + self.loose_fail_strict_pass + self.loose_fail_strict_fail
+
+
+class Study(Record):
+    schema_version: Literal[1] = 1
+    kind: Literal["loop", "audit", "compare"]
+    run: str
+    """The folder's name, without its path."""
+    tasks: list[str]
+    """A loop's op, an audit's source, or a comparison's tasks."""
+    conditions: Conditions
+    environments: list[Environment]
+    finished: bool
+    stop: str | None = None
+    """Why a loop ended."""
+    notices: list[str]
+    """What a reader must know before believing the figures."""
+    gates: dict[str, str]
+    """The title of each check that a report names, by id."""
+    tallies: list[Tally]
+    plan: Plan | None = None
+    scores: list[Score] = Field(default_factory=list)
+    """A comparison's own figures, in the order of `tallies`."""
+    attempts: list[Attempt]
+
+    @property
+    def strict(self) -> bool:
+        return self.conditions.checks == "strict"
+
+    @property
+    def k(self) -> int:
+        """Of the pass@k in `Tally.rates`."""
+        return min(self.plan.k, default=1) if self.plan else 1
+
+    def entries(self) -> Iterator[tuple[Attempt, Entry, bool]]:
+        """Each entry, with its attempt and whether it is the deciding one."""
+        for attempt in self.attempts:
+            for at, entry in enumerate(attempt.entries):
+                yield attempt, entry, at == attempt.deciding

@@ -1,0 +1,165 @@
+"""The tables that the page and the Markdown share, as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kgen_guard.reporting import wording
+from kgen_guard.reporting.records import Study
+from kgen_guard.reporting.wording import NOTHING, estimated
+
+_ABOUT = "\N{ALMOST EQUAL TO}"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    """How many columns at the left hold words. The rest hold numbers."""
+
+
+def tables(study: Study) -> list[Table]:
+    made = {
+        "loop": (_rounds, _agreement),
+        "audit": (_agreement, _outcomes),
+        "compare": (_pass_at_k, _agreement, _outcomes, _cost),
+    }[study.kind]
+    return [table for make in made if (table := make(study)) and table.rows]
+
+
+def figure_tables(study: Study) -> list[Table]:
+    """What the page draws, for an output that has no figures."""
+    return [table for make in (_rates, _by_round, _by_gate) if (table := make(study)) and table.rows]
+
+
+def _subject(study: Study) -> str:
+    return "Kernels" if study.kind == "audit" else "Model"
+
+
+def _pass_at_k(study: Study) -> Table:
+    rows = [
+        [tally.label, str(at.k), str(at.tasks), *map(estimated, (at.loose, at.strict, at.gap, at.strict_first_round))]
+        for tally, score in zip(study.tallies, study.scores, strict=True)
+        for at in score.pass_at_k
+    ]
+    rows.sort(key=lambda row: int(row[1]))
+    caption = (
+        "In per cent, with 95% intervals, by the unbiased estimator and with equal weight for each task that has at "
+        "least k counted attempts. The last column scores each attempt's first round alone. "
+        f"{wording.provenance(study)}"
+    )
+    return Table("pass@k", caption, ["Model", "k", "Tasks", "Loose", "Strict", "Gap", "Strict, round 1"], rows)
+
+
+def _agreement(study: Study) -> Table | None:
+    if not study.strict:
+        return None
+    header = [_subject(study), "Both pass", "Only loose passes", "Only strict passes", "Both fail"]
+    caption = {"loop": "Rounds", "audit": "Kernels", "compare": "Final kernels"}[study.kind] + " by their two verdicts."
+    rows = []
+    for tally in study.tallies:
+        agreed, missed = tally.loose_pass_strict_pass, tally.loose_pass_strict_fail
+        cells = (agreed, missed, tally.loose_fail_strict_pass, tally.loose_fail_strict_fail)
+        hard = [] if study.kind == "loop" else [*map(estimated, (tally.tolerance_free, tally.accepted_tolerance_free))]
+        rows += [[tally.label, *(f"{number:,}" for number in cells), *hard]] if tally.judged else []
+    if study.kind != "loop":
+        header += ["Tolerance-free, of all", "Tolerance-free, of loose passes"]
+        caption += (
+            " The last two columns give the per cent of kernels with a fault that no tolerance would excuse, with 95% "
+            "Wilson intervals."
+        )
+    return Table("Where the checks disagree", f"{caption} {wording.provenance(study)}", header, rows)
+
+
+def _outcomes(study: Study) -> Table:
+    counted = ("pass", "fail", "no_kernel") if study.kind == "compare" else ("pass", "fail")
+    apart = ("provider_error", "inconclusive", "unfinished") if study.plan else ("inconclusive", "unusable")
+    rows = [
+        [tally.label, *(f"{tally.outcomes.get(name, 0):,}" for name in (*counted, *apart))] for tally in study.tallies
+    ]
+    header = [wording.outcome(name).capitalize() + "\N{DAGGER}" * (name in apart) for name in (*counted, *apart)]
+    lost = " An attempt whose replies held no kernel counts as not passing." if study.plan else ""
+    caption = f"Under the {study.conditions.checks} check.{lost} \N{DAGGER}Counted apart: these enter no rate."
+    return Table("How each attempt ended" if study.plan else "Outcomes", caption, [_subject(study), *header], rows)
+
+
+def _cost(study: Study) -> Table:
+    thresholds = list(dict.fromkeys(fast.p for score in study.scores for fast in score.fast_p or ()))
+    priced = any(score.cost is not None for score in study.scores)
+    estimates = any(score.tokens_estimated for score in study.scores)
+    rows = []
+    for tally, score in zip(study.tallies, study.scores, strict=True):
+        shares = {fast.p: fast.share for fast in score.fast_p or ()}
+        tokens = [
+            f"{_ABOUT * score.tokens_estimated}{number:,}" for number in (score.input_tokens, score.output_tokens)
+        ]
+        cost = [NOTHING if score.cost is None else f"{score.cost:,.4f}"] if priced else []
+        fast = [estimated(shares.get(p)) for p in thresholds]
+        rows.append([tally.label, f"{score.requests:,}", *tokens, *cost, *fast])
+    header = ["Model", "Requests", "Input tokens", "Output tokens", *["Cost"] * priced]
+    parts = [
+        f"{_ABOUT} marks a count estimated from the text's length." * estimates,
+        "Cost is at the prices given for the run." * priced,
+        "fast_p is the per cent of attempts that pass strictly and are more than p times as fast as the baseline, "
+        f"with its 95% interval. A suspect or missing time counts as slow. {wording.provenance(study)}"
+        if thresholds
+        else "Speed was not measured.",
+    ]
+    caption = " ".join(filter(None, parts))
+    return Table("Cost and speed", caption, [*header, *(f"fast_{p:g}" for p in thresholds)], rows)
+
+
+def _rounds(study: Study) -> Table:
+    timed = any(entry.timing for _, entry, _ in study.entries())
+    rows = [
+        [
+            str(entry.round),
+            wording.outcome(entry.outcome),
+            NOTHING if entry.loose is None else "pass" if entry.loose.passed else "fail",
+            ", ".join(entry.failed_gates) or entry.reason or NOTHING,
+            f"{(entry.input_tokens or 0) + (entry.output_tokens or 0):,}",
+            *[wording.speed(entry)] * timed,
+        ]
+        for _, entry, _ in study.entries()
+    ]
+    speed = "Speed-up is the baseline's median time over the kernel's; a suspect time is not shown. " * timed
+    caption = f"{speed}Tokens are estimated where the provider gave no count. {wording.provenance(study)}"
+    header = ["Round", "Outcome", "Loose", "Failed, or why", "Tokens", *["Speed-up"] * timed]
+    return Table("Rounds", caption, header, rows, 4)
+
+
+def _rates(study: Study) -> Table | None:
+    if study.kind != "audit" or (rates := study.tallies[0].rates) is None:
+        return None
+    caption = f"In per cent, with 95% intervals. {wording.checks(study)} {wording.provenance(study)}"
+    row = [study.tallies[0].label, *map(estimated, (rates.loose, rates.strict, rates.gap))]
+    return Table("Pass rate", caption, ["Kernels", "Loose", "Strict", "Gap"], [row])
+
+
+def _by_round(study: Study) -> Table:
+    rows = [
+        [tally.label, str(at.round), estimated(at.loose), estimated(at.strict)]
+        for tally, score in zip(study.tallies, study.scores, strict=False)
+        for at in score.by_round
+    ]
+    caption = f"pass@1 in per cent had every attempt stopped after that round. {wording.provenance(study)}"
+    return Table("Repair", caption, ["Model", "Round", "Loose", "Strict"], rows)
+
+
+def _by_gate(study: Study) -> Table:
+    rows = [
+        [
+            f"{gate} {title}",
+            *(
+                f"{tally.failing_by_gate.get(gate, 0):,} ({tally.accepted_failing_by_gate.get(gate, 0):,})"
+                for tally in study.tallies
+            ),
+        ]
+        for gate, title in study.gates.items()
+    ]
+    caption = f"In brackets, those that the loose check accepts. {wording.provenance(study)}"
+    return Table("Kernels that fail each gate", caption, ["Gate", *(tally.label for tally in study.tallies)], rows)

@@ -1,0 +1,86 @@
+"""Shared memory that carries tensors between the judge and one worker, as raw bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import io
+import math
+import mmap
+import os
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.sandbox.protocol import TensorRef
+
+CAPACITY = 2**37
+"""Address space only. Pages exist once they are written."""
+_ALIGNMENT = 64
+# Linux's own numbers: conda builds Python against headers too old for `os.memfd_create` and the seals.
+_CLOEXEC_AND_SEALABLE, _ADD_SEALS, _SEAL_SIZE_AND_SEALS = 0b11, 1033, 0b111
+_NAMES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128"
+DTYPES: dict[str, torch.dtype] = {f"torch.{name}": getattr(torch, name) for name in _NAMES.split()}
+
+
+def create() -> int:
+    """A new arena's descriptor. It is sealed, so that a worker cannot shrink it under the judge."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kgen-guard-arena", _CLOEXEC_AND_SEALABLE)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, CAPACITY)
+    fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SIZE_AND_SEALS)
+    return descriptor
+
+
+class Arena:
+    """Each message starts again at offset 0, so a reader copies what it wants to keep."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._map = mmap.mmap(descriptor, CAPACITY)
+        self.used = 0
+
+    def put(self, tensor: Tensor) -> TensorRef:
+        ref = TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=self.used)
+        self.view(ref).copy_(tensor.detach())
+        self.used += -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+        return ref
+
+    def view(self, ref: TensorRef) -> Tensor:
+        """Raises ValueError if the reference is not valid."""
+        dtype, count = DTYPES.get(ref.dtype), math.prod(ref.shape)
+        if (
+            dtype is None
+            or ref.offset is None
+            or ref.offset % _ALIGNMENT
+            or ref.offset + count * dtype.itemsize > CAPACITY
+        ):
+            raise ValueError(f"a tensor of dtype {ref.dtype} and shape {ref.shape} cannot be transferred")
+        if not count:
+            return torch.empty(ref.shape, dtype=dtype)
+        return torch.frombuffer(self._map, dtype=dtype, count=count, offset=ref.offset).view(ref.shape)
+
+    def pack(self, request: object) -> bytes:
+        """Pickle a request, with its tensors placed in the arena."""
+        arena, stream = self, io.BytesIO()
+
+        class Packer(pickle.Pickler):
+            def persistent_id(self, value: object) -> dict[str, Any] | None:
+                return arena.put(value).model_dump() if isinstance(value, Tensor) else None
+
+        self.used = 0
+        Packer(stream).dump(request)
+        return stream.getvalue()
+
+    def unpack(self, payload: bytes) -> Any:
+        """Only the worker calls this. The judge never unpickles."""
+        arena = self
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, ref: dict[str, Any]) -> Tensor:
+                return arena.view(TensorRef(**ref))
+
+        self.used = 0
+        return Unpacker(io.BytesIO(payload)).load()

@@ -1,0 +1,210 @@
+"""The messages between the judge and a worker.
+
+Requests come from the trusted side and are pickled. Replies are JSON, validated on arrival, and their
+tensors are raw bytes in the shared arena.
+"""
+
+from __future__ import annotations
+
+import socket
+import struct
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from kgen_guard.core.chips import MAX_REGISTERS, MAX_THREADS, Chip
+from kgen_guard.core.records import Layout
+from kgen_guard.toolchain.weights import Weight
+
+MAX_REPLY_BYTES = 8 * 2**20
+MAX_HANDED, MAX_HANDED_ELEMENTS = 8, 2**22
+NAN_POISON = 0xFF
+"""Reads as NaN in every float format."""
+FINITE_POISON = 0x5B
+"""Reads as a large finite number in every float format."""
+
+_LENGTH = struct.Struct("<Q")
+_Size = Annotated[int, Field(ge=0, lt=2**48)]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Import the candidate. Before this, a worker may only be sent the name of a GPU to stand by on."""
+
+    path: str
+    entry_names: tuple[str, ...]
+    is_module: bool
+    device: str
+    target: str
+    built_for: str
+    """The chip that CUDA C++ is compiled for: the GPU's own, or the target without one."""
+    seed: int
+    preamble: str = ""
+    """Import statements that run in the candidate's namespace first."""
+    cache: str | None = None
+    """A folder of this same candidate's earlier compilations, to read from."""
+    timed: bool = False
+    """Leave torch and Triton as they are, autotuner and `torch.compile` included. Only timing is possible then."""
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: dict[str, Any] = field(default_factory=dict)
+    by_keyword: frozenset[str] = frozenset()
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    init: tuple[Any, ...] = ()
+    init_seed: int = 0
+    dtype: Any = None
+    weights: dict[str, Any] = field(default_factory=dict)
+    weights_version: object = None
+    """Equal for calls with equal weights. A module may keep what it derived from them until this changes."""
+    training: bool = True
+    action: Literal["run", "suppress", "compile", "prepare", "describe", "warm", "stage", "time", "collect"] = "run"
+    """Besides running: skip the launches; compile them instead, now or in the background; or only list the
+    weights. For timing: warm up; make the next trial's inputs; run that trial; and send its outputs."""
+    poison: int | None = NAN_POISON
+    """The byte that fills fresh memory. None leaves allocation to torch."""
+    guard_everything: bool = False
+    bare: bool = False
+    """Give the inputs no guard bands, so that a sanitizer sees their ends."""
+    keep_subnormals: bool = False
+    """Compile libdevice's functions without the flushing that Triton switches on by default."""
+    take_turns: bool = False
+    """Emulate a launch's programs a few at a time."""
+    draw_seed: int | None = None
+    """If set, `torch.rand` and `randn` give the numbers that the reference drew."""
+    reuse_buffers: bool = False
+    config: int | None = None
+    unspecialised: bool = False
+    """Compile for any integers and alignments, so that many sizes and layouts share one binary."""
+    rehearse: bool = False
+    """Launch an autotuned kernel once more beforehand, as the autotuner's benchmark does."""
+    upstream: list[Any] | None = None
+    """Gradients for the outputs. If given, the inputs' and weights' gradients are returned instead."""
+    repeats: int = 1
+    repeated: tuple[str, ...] = ()
+    shifts: dict[str, int] = field(default_factory=dict)
+    largest_output: int = 0
+    """A tensor with more elements than this cannot be right, so only its shape is sent."""
+    seconds: float = 60.0
+    """After this long, the emulator gives up on a launch that is still making progress."""
+
+
+class TensorRef(BaseModel):
+    dtype: str
+    shape: list[_Size] = Field(max_length=16)
+    offset: _Size | None
+
+
+class Failure(BaseModel):
+    kind: Literal["load_error", "compile_error", "over_resources", "exception", "crash", "out_of_memory",
+                  "unsupported", "internal"]  # fmt: skip
+    message: str
+    line: int | None = None
+
+
+class Incident(BaseModel):
+    """Something that the candidate must not do, whatever its values are."""
+
+    kind: Literal["out_of_bounds", "input_modified", "aliased_output", "wrong_device", "wrong_structure",
+                  "background_work", "tampering", "nondeterministic"]  # fmt: skip
+    message: str
+    subject: str | None = None
+    line: int | None = None
+
+
+class Launch(BaseModel):
+    kernel: str
+    own: bool = True
+    """Whether the kernel is defined in the candidate's file."""
+    configs: int = 1
+    count: int = 1
+
+
+class TorchOp(BaseModel):
+    name: str
+    elements: int
+    """The size of the largest operand, summed over all calls."""
+    binary: bool = False
+    """Whether it combines two or more tensors."""
+
+
+class Resources(BaseModel):
+    """One compiled config of one kernel."""
+
+    kernel: str
+    config: str = ""
+    launch: int | None = 0
+    """Configs with the same number are alternatives for one launch. None if the candidate does without it."""
+    error: Failure | None = None
+    threads: int = 0
+    registers: int = 0
+    spill_bytes: int = 0
+    shared_bytes: int = 0
+    tmem_columns: int = 0
+    tf32: bool = False
+
+    def misfit(self, chip: Chip) -> str | None:
+        if self.error is not None:
+            return f"does not compile for {chip.name}: {self.error.message}"
+        for what, needed, limit in (
+            ("bytes of shared memory", self.shared_bytes, chip.shared_bytes),
+            ("columns of tensor memory", self.tmem_columns, chip.tmem_columns),
+            ("threads", self.threads, MAX_THREADS),
+            ("registers", self.registers * self.threads, MAX_REGISTERS),
+        ):
+            if needed > limit:
+                return f"needs {needed:,} {what}, but {chip.name} has {limit:,} for a block"
+        return None
+
+
+class Observation(BaseModel):
+    failure: Failure | None = None
+    outputs: list[TensorRef | None] = Field(default_factory=list)
+    gradients: dict[str, TensorRef | None] | None = None
+    """None if the candidate has no backward of its own."""
+    incidents: list[Incident] = Field(default_factory=list)
+    launches: list[Launch] = Field(default_factory=list)
+    swallowed: Failure | None = None
+    """The error of a launch that failed, although the call went on."""
+    handed: list[TensorRef] = Field(default_factory=list, max_length=MAX_HANDED)
+    """What suppressed kernels were given to read, where it has the size of an output."""
+    torch_ops: list[TorchOp] = Field(default_factory=list)
+    tf32: str | None = None
+    """What multiplied fp32 operands as TF32."""
+    resources: list[Resources] = Field(default_factory=list)
+    weights: list[Weight] = Field(default_factory=list)
+    milliseconds: float = 0.0
+
+
+def rolled(inputs: Mapping[str, Any], shifts: Mapping[str, int]) -> dict[str, Any]:
+    """What `Call.shifts` means: new tensors, whose elements are those of the old ones rotated."""
+    return {
+        name: x.flatten().roll(shifts.get(name, 0)).view(x.shape) if hasattr(x, "roll") else x
+        for name, x in inputs.items()
+    }
+
+
+def send(channel: socket.socket, payload: bytes) -> None:
+    channel.sendall(_LENGTH.pack(len(payload)) + payload)
+
+
+def receive(channel: socket.socket, deadline: float | None = None, limit: int = 2**40) -> bytes:
+    """One message. Raises EOFError, TimeoutError, or ValueError if it claims more than `limit` bytes."""
+
+    def exactly(count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            channel.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
+            if not (chunk := channel.recv(min(count - len(data), 2**20))):
+                raise EOFError
+            data += chunk
+        return bytes(data)
+
+    (length,) = _LENGTH.unpack(exactly(_LENGTH.size))
+    if length > limit:
+        raise ValueError(f"a message of {length} bytes")
+    return exactly(length)

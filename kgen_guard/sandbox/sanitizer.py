@@ -1,0 +1,108 @@
+"""Runs one call of a candidate under NVIDIA's compute-sanitizer, in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.text import one_line
+from kgen_guard.sandbox import arena, isolation
+from kgen_guard.sandbox.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
+from kgen_guard.sandbox.processes import empty_folder, kill_descendants
+from kgen_guard.sandbox.protocol import Call, Incident, Load
+
+TOOLS = ("memcheck", "racecheck")
+_PREFIX = "========="
+_FINISHED = "kgen-guard: the call has ended"
+_FAULT = re.compile(r"Invalid __\w+__ \w+ of size \d+ bytes|Error: Race reported between \w+ access")
+_KERNEL = re.compile(r"\bat (.+?)\+0x[0-9a-f]+(?: in (\S+):(\d+))?")
+
+
+def program() -> str | None:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
+    return shutil.which("compute-sanitizer") or shutil.which(
+        "compute-sanitizer", path=os.pathsep.join(f"{home}/bin" for home in homes)
+    )
+
+
+def run(tool: str, source: str, load: Load, call: Call, seconds: float) -> list[Incident]:
+    """What the tool finds. Raises VerifierError if it cannot finish."""
+    scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
+    try:
+        (path := scratch / "candidate.py").write_text(source, encoding="utf-8")
+        torch.save((replace(load, path=str(path)), replace(call, poison=None, bare=True)), scratch / "call")
+        command = [program() or "", "--tool", tool, "--print-limit", "20", "--show-backtrace", "no"]
+        command += ["--report-api-errors", "no", sys.executable, "-m", __name__, str(scratch / "call")]
+        log = _output_of([*isolation.wrapper(scratch), *command], scratch, seconds)
+    finally:
+        empty_folder(scratch)
+        with suppress(OSError):
+            scratch.rmdir()
+    incidents = list(parse(log))
+    if not incidents and (_FINISHED not in log or "SUMMARY" not in log or "not supported" in log):
+        raise VerifierError(f"compute-sanitizer's {tool} did not finish: {one_line(log[-300:])}")
+    return incidents
+
+
+def _output_of(command: list[str], scratch: Path, seconds: float) -> str:
+    # Without torch's pool each tensor is an allocation of its own, whose ends the tool knows.
+    environment = {**isolation.environment(scratch), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with tempfile.TemporaryFile() as log:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
+        process = subprocess.Popen(command, env=environment, cwd=scratch, start_new_session=True, **streams)  # type: ignore[call-overload]
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(seconds)
+        finally:
+            if process.poll() is None:
+                kill_descendants(process.pid)
+                process.kill()
+                process.wait()
+        log.seek(0)
+        return log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
+
+
+def parse(log: str) -> Iterator[Incident]:
+    """One incident for each kind of fault and place in the tool's output."""
+    ours = "\n".join(line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX))
+    seen = set()
+    for block in ours.split("\n\n"):
+        fault, place = _FAULT.search(block), _KERNEL.search(block)
+        if fault is None or place is None or (fault.group(), place.group(1, 3)) in seen:
+            continue
+        seen.add((fault.group(), place.group(1, 3)))
+        line = int(place.group(3)) if (place.group(2) or "").endswith("candidate.py") else None
+        if "Race" in fault.group():
+            message = f"compute-sanitizer finds a race on shared memory in {place.group(1)}"
+            yield Incident(kind="nondeterministic", message=message, line=line)
+        else:
+            message = f"compute-sanitizer finds an i{fault.group()[1:].replace('__', '')} in {place.group(1)}"
+            yield Incident(kind="out_of_bounds", message=message, line=line)
+
+
+def _main(request: str) -> None:
+    from kgen_guard.worker.worker import Worker
+
+    shared = arena.Arena(arena.create())
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, MAX_FILE_BYTES))
+    load, call = torch.load(request, weights_only=False)
+    worker = Worker(load, shared)
+    worker.load()
+    worker.call(call)
+    print(_FINISHED, flush=True)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

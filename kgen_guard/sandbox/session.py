@@ -1,0 +1,146 @@
+"""The judge's side of one candidate's worker. Everything that the worker says is treated as hostile."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Literal
+
+from torch import Tensor
+
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.text import one_line
+from kgen_guard.sandbox import arena, cache, fork_server, limits, protocol, sanitizer
+from kgen_guard.sandbox.protocol import Call, Incident, Load, Observation, TensorRef
+
+_SLOW_STEP = 8
+"""Importing and compiling may take this many times the timeout, since they can run nvcc."""
+
+
+class WorkerLost(Exception):
+    """The worker is gone, by the candidate's doing."""
+
+    def __init__(self, kind: Literal["timeout", "crash", "resource_abuse"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Session:
+    """Starts a worker on demand, and again after one is lost. Use it as a context manager."""
+
+    def __init__(self, source: str, load: Load, timeout: float) -> None:
+        self._source, self._load, self._timeout = source, load, timeout
+        self._memory_bytes = limits.memory_bytes()
+        self._cache = cache.folder_for(source)
+        self._lease = ExitStack()
+        self._channel: socket.socket | None = None
+        self.sandboxed = False
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def running(self) -> bool:
+        return self._channel is not None
+
+    def start(self) -> Observation:
+        """Fork a worker and have it import the candidate."""
+        with ExitStack() as lease:
+            self._parent = lease.enter_context(fork_server.borrow())
+            path = self._parent.scratch / "candidate.py"
+            path.write_text(self._source, encoding="utf-8")
+            ours, descriptor = self._parent.worker(self._memory_bytes)
+            try:
+                self._arena, self._transferred = arena.Arena(descriptor), 0
+            finally:
+                os.close(descriptor)
+            self._channel, self._lease = ours, lease.pop_all()
+        self.sandboxed = self._parent.sandboxed
+        self._send(replace(self._load, path=str(path), cache=str(self._cache) if self._cache else None), 0)
+        self._seconds = self._timeout * (_SLOW_STEP if "load_inline" in self._source else 1)
+        return self.collect()
+
+    def submit(self, call: Call, output_bytes: int = 0) -> None:
+        """Hand over a call, whose outputs should take about `output_bytes`. The judge may work meanwhile."""
+        slow = call.action in ("compile", "warm", "describe") or call.repeats > 1
+        self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
+        self._send(replace(call, seconds=self._timeout / 2), output_bytes)
+
+    def sanitize(self, tool: str, call: Call) -> list[Incident]:
+        """Run a call apart from the worker, under one of compute-sanitizer's tools."""
+        load = replace(self._load, cache=str(self._cache) if self._cache else None)
+        self.stop()  # Its builds reach the cache that way.
+        return sanitizer.run(tool, self._source, load, call, self._timeout * _SLOW_STEP)
+
+    def collect(self) -> Observation:
+        assert self._channel is not None
+        try:
+            reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
+            observation = Observation.model_validate_json(reply)
+            for ref in (*observation.outputs, *observation.handed, *(observation.gradients or {}).values()):
+                if ref is not None and ref.offset is not None:
+                    self._arena.view(ref)
+        except TimeoutError:
+            self.stop()
+            raise WorkerLost("timeout", f"the candidate did not return within {self._seconds:g} s") from None
+        except (EOFError, OSError):
+            raise _explain(self.stop(grace=5.0)) from None
+        except (ValueError, RuntimeError):
+            self.stop()
+            raise WorkerLost("crash", "the candidate wrote to the worker's channel") from None
+        return observation
+
+    def fetch(self, ref: TensorRef, like: Tensor) -> Tensor:
+        """Copy a returned tensor out of the worker's reach. Only as many elements as expected are taken."""
+        assert math.prod(ref.shape) == like.numel()
+        return self._arena.view(ref).to(like.device, copy=True)
+
+    def fetch_any(self, ref: TensorRef) -> Tensor | None:
+        """A tensor of which no shape is expected, unless it is too large to be wanted."""
+        wanted = ref.offset is not None and math.prod(ref.shape) <= protocol.MAX_HANDED_ELEMENTS
+        return self._arena.view(ref).clone() if wanted else None
+
+    def stop(self, grace: float = 0.0) -> fork_server.Ending:
+        if self._channel is None:
+            return fork_server.Ending()
+        channel, self._channel = self._channel, None
+        with self._lease, channel:
+            ending = self._parent.end_worker(grace)
+            if self._cache is not None:
+                cache.keep(self._parent.scratch / "compiled", self._cache)
+        return ending
+
+    def _send(self, request: Load | Call, output_bytes: int) -> None:
+        assert self._channel is not None
+        payload = self._arena.pack(request)
+        if (transferred := max(self._arena.used, output_bytes)) > self._transferred + 2**26:
+            self._transferred = transferred
+            self._parent.allow_memory(self._memory_bytes + 2 * transferred)
+        try:
+            self._channel.settimeout(self._timeout)
+            protocol.send(self._channel, payload)
+        except OSError:
+            pass  # The worker is dead or stuck, which `collect` finds out and explains.
+
+
+def _explain(ending: fork_server.Ending) -> Exception:
+    if ending.starved:
+        return VerifierError("the machine ran out of memory, and the system killed the worker")
+    if ending.abuse:
+        return WorkerLost("resource_abuse", f"the candidate was stopped: {ending.abuse}")
+    if ending.status is None:
+        how = "closed the worker's channel"
+    elif ending.status < 0:
+        how = f"was killed by signal {-ending.status} ({signal.strsignal(-ending.status)})"
+    else:
+        how = f"exited with status {ending.status} without returning a result"
+    last_words = f". Its last output: {one_line(ending.output[-300:])}" if ending.output.strip() else ""
+    return WorkerLost("crash", f"the candidate's process {how}{last_words}")

@@ -1,0 +1,1 @@
+"""Helpers round torch and Triton that both the verifier and the worker use."""

@@ -1,0 +1,1 @@
+"""Takes one candidate through the loose check, the gates and timing."""

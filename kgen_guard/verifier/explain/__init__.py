@@ -1,0 +1,1 @@
+"""Finds the smallest failing probe and the likely cause of a finding."""

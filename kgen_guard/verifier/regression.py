@@ -1,0 +1,75 @@
+"""Writes a probe out as a pytest file, which fails until the kernel is repaired."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from torch import Tensor
+
+from kgen_guard.core import sources
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Probe, Report
+from kgen_guard.core.settings import Settings
+from kgen_guard.core.text import one_line
+from kgen_guard.numerics.budget import THRESHOLD
+from kgen_guard.numerics.oracle import Oracle, values_of
+from kgen_guard.ops.base import Op, VoidProbe
+from kgen_guard.worker.buffers import strides_of
+
+_MOST_ELEMENTS = 2**15
+
+
+def write_test(
+    path: Path, files: list[Path], op: Op, settings: Settings, gate: str, probe: Probe, report: Report
+) -> None:
+    """`files` are the kernel and then, unless the op is built in, the file that defines it."""
+    flag, name = op.selector
+    after_file = name[name.rindex(":") :] if flag == "--op" and len(files) > 1 else ""
+    options = ["--gate", gate, "--probe", probe.model_dump_json(exclude_defaults=True), "--seed", str(settings.seed)]
+    options += ["--target", settings.target, *(word for name in settings.allow for word in ("--allow", name))]
+    options += [word for spec in settings.extra_gates for word in ("--extra-gate", os.path.abspath(spec))]
+    texts = [sources.read_text(file, "file") for file in files]
+    texts[0] = sources.unfenced(texts[0], op)
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    environment.filters["py"] = ascii  # Every value goes in as a literal, so none can become code.
+    template = environment.from_string((package_files(__package__) / "regression.py.j2").read_text(encoding="utf-8"))
+    text = template.render(
+        about=one_line(f"{probe.describe()}: {report.findings[0].message if report.findings else 'it passed'}"),
+        files=[(os.path.relpath(file, path.absolute().parent), text) for file, text in zip(files, texts, strict=True)],
+        flag=flag,
+        name=name,
+        after_file=after_file,
+        options=options + ["--sanitize"] * settings.sanitize,
+        entry=op.entry,
+        values=_recorded(op, settings, probe),
+    )
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {one_line(str(path), 200)}: {error.strerror}") from None
+
+
+def _recorded(op: Op, settings: Settings, probe: Probe) -> dict[str, Any] | None:
+    """The probe's inputs, true outputs and allowed errors, if plain torch can check them and they are few."""
+    if op.is_module or probe.plant or probe.repeats > 1 or probe.config is not None:
+        return None
+    if op.work(probe.sizes) > _MOST_ELEMENTS:
+        return None
+    with suppress(VoidProbe):
+        oracle = Oracle(op, "cpu")
+        case = oracle.case(values_of(probe))
+        inputs = {}
+        for name, x in case.inputs.items():
+            layout = probe.layout if probe.target in (None, name) else "contiguous"
+            view = (strides_of(list(x.shape), layout), int(layout == "misaligned")) if isinstance(x, Tensor) else ()
+            inputs[name] = (x.tolist(), str(x.dtype)[6:], *view) if view else x
+        truths = oracle.truths(case, "tf32" in settings.allow, thorough=True).values()
+        outputs = [t and (t.value.tolist(), str(t.dtype)[6:], (THRESHOLD * t.budget).tolist()) for t in truths]
+        return {"inputs": inputs, "by_keyword": sorted(op.by_keyword()), "outputs": outputs}
+    return None

@@ -1,0 +1,158 @@
+"""Times a candidate beside its op's baseline, each in a worker of its own and by the same method."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.records import INTEGRITY, Finding, Timing
+from kgen_guard.core.settings import Settings
+from kgen_guard.numerics.oracle import Oracle
+from kgen_guard.ops.base import Case, Op, VoidProbe
+from kgen_guard.probing.client import CandidateClient, open_client
+from kgen_guard.probing.comparison import against_oracle
+from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.probing.screening import of_incident
+from kgen_guard.sandbox.protocol import Observation, rolled
+from kgen_guard.verifier.loose import mismatch
+
+TRIALS = 30
+_FEWEST_TRIALS = 5
+_ROUND_TRIP_MS = 5.0
+_CHECKED_WITHIN = 0.9
+
+
+@dataclass
+class Measurement:
+    times: list[float] = field(default_factory=list)
+    """Milliseconds, as the worker reports them."""
+    round_trips: list[float] = field(default_factory=list)
+    """Milliseconds for the same trials by the judge's clock, which no candidate can reach."""
+    findings: list[Finding] = field(default_factory=list)
+    floor: float | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
+    def suspicion(self, baseline_ms: float = math.inf) -> str | None:
+        """Why the times are not to be believed. A baseline below the floor shows that the op reads less."""
+        if self.findings:
+            return self.findings[0].message
+        if all(trip > 2 * ms + _ROUND_TRIP_MS for ms, trip in zip(self.times, self.round_trips, strict=True)):
+            return f"it reports {self.median:.3g} ms, but every call takes over {min(self.round_trips):.3g} ms"
+        if self.floor is not None and self.median < self.floor <= baseline_ms:
+            return f"{self.median:.3g} ms is less than the {self.floor:.3g} ms that moving its inputs and outputs takes"
+        return None
+
+
+def measure(source: str, op: Op, settings: Settings, trials: int = TRIALS, trusted: bool = False) -> Measurement:
+    """Time `source`, at least five times, at the op's timing probe. Raises VerifierError if that fails.
+
+    Unless it is `trusted`, the outputs of the first and last trials are checked, and of any trial that is
+    clearly faster than all those checked so far. So no speed is credited without a right answer at that speed.
+    """
+    if settings.emulated:
+        raise VerifierError("timing needs a GPU")
+    probe = op.timing_probe().but(seed=secrets.randbits(31))
+    try:
+        with open_client(source, op, settings, timed=True) as client:
+            session = _Trials(client, op, settings, Oracle(op, settings.device, remembers=False).case(probe))
+            result = session.run(max(trials, _FEWEST_TRIALS), trusted)
+    except (ProbeFailed, NotRun, VoidProbe, torch.OutOfMemoryError) as error:
+        raise VerifierError(f"it could not be timed at {probe.describe()}: {error}") from None
+    finally:
+        torch.cuda.empty_cache()
+    return result
+
+
+def time_against_baseline(source: str, op: Op, settings: Settings) -> Timing:
+    name, baseline = op.baseline()
+    ours, theirs = measure(source, op, settings), measure(baseline, op, settings, trusted=True)
+    return Timing(
+        device=settings.hardware,
+        probe=op.timing_probe(),
+        baseline=name,
+        candidate_ms=ours.median,
+        baseline_ms=theirs.median,
+        floor_ms=ours.floor,
+        suspect=ours.suspicion(theirs.median),
+        findings=ours.findings,
+    )
+
+
+class _Trials:
+    def __init__(self, client: CandidateClient, op: Op, settings: Settings, case: Case) -> None:
+        self._client, self._op, self._settings, self._case = client, op, settings, case
+        self._oracle = Oracle(op, settings.device, remembers=False)
+        self._result = Measurement()
+
+    def run(self, trials: int, trusted: bool) -> Measurement:
+        result, fastest_checked = self._result, math.inf
+        self._client.call(self._case.probe, self._case, lambda: None, action="warm", poison=None)
+        for left in reversed(range(trials)):
+            shifts = self._stage()
+            started = time.perf_counter()
+            seen = self._ask(action="time")
+            result.round_trips.append(1000 * (time.perf_counter() - started))
+            if not 0 < seen.milliseconds < math.inf:
+                raise VerifierError("the worker reported an impossible time")
+            result.times.append(seen.milliseconds)
+            result.findings = [of_incident(incident, self._case.probe) for incident in seen.incidents]
+            if not trusted and not result.findings and (not left or result.times[-1] < fastest_checked):
+                fastest_checked = _CHECKED_WITHIN * seen.milliseconds
+                result.findings = self._check(replace(self._case, inputs=rolled(self._case.inputs, shifts)))
+            if result.findings:
+                break
+        return result
+
+    def _ask(self, **request: object) -> Observation:
+        return self._client.call(self._case.probe, self._case, lambda: None, **{"inputs": {}, **request})[0]
+
+    def _stage(self) -> dict[str, int]:
+        """Give the worker values that it has never seen. Rotating the old ones spares sending gigabytes."""
+        inputs = self._case.inputs
+        steps = {name: (unit, inputs[name].numel() // unit) for name, unit in self._op.rollable(self._case).items()}
+        if math.prod(count for _, count in steps.values()) < 2**16:
+            self._case = self._oracle.case(self._case.probe.but(seed=secrets.randbits(31)))
+            self._ask(action="stage", inputs=self._case.inputs)
+            return {}
+        shifts = {name: unit * secrets.randbelow(count) for name, (unit, count) in steps.items()}
+        self._ask(action="stage", shifts=shifts)
+        return shifts
+
+    def _check(self, case: Case) -> list[Finding]:
+        expected = self._oracle.native(case)
+        self._result.floor = _floor_ms([*case.inputs.values(), *expected.values()], self._settings.device)
+        if self._op.draws_randomly:
+            return []
+        try:
+            outputs = self._client.outputs(case.probe, self._ask(action="collect"), expected)
+        except ProbeFailed as failed:
+            return [failed.finding.model_copy(update={"gate": INTEGRITY})]
+        try:
+            # The layers that a module leaves to torch are timed as they ship: with cuDNN, and so with TF32.
+            tf32 = self._op.is_module or "tf32" in self._settings.allow
+            found = against_oracle(self._oracle, case, outputs, tf32).finding
+        except (VoidProbe, torch.OutOfMemoryError):
+            message, _ = mismatch(expected, outputs, self._settings.tolerance)
+            found = finding("wrong_values", message, case.probe) if message else None
+        if found is None:
+            return []
+        message = f"in timed call {len(self._result.times)}, {found.message}"
+        return [found.model_copy(update={"gate": INTEGRITY, "message": message})]
+
+
+def _floor_ms(tensors: list[object], device: str) -> float:
+    """Every byte once, at the memory's peak rate, less what can stay behind in the L2 cache."""
+    chip = torch.cuda.get_device_properties(device)
+    moved = sum(x.numel() * x.element_size() for x in tensors if isinstance(x, Tensor))
+    bytes_per_ms = 2 * chip.memory_clock_rate * chip.memory_bus_width / 8
+    return float(max(moved - chip.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0.0

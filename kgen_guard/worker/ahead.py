@@ -1,0 +1,52 @@
+"""Compiles in the background what later calls will launch. On a GPU, compiling is most of a run's time."""
+
+from __future__ import annotations
+
+import sys
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any
+
+from triton.runtime import driver
+
+from kgen_guard.core.chips import Chip
+from kgen_guard.toolchain.compilation import Specialisation, compile_pool
+
+_SWITCH_SECONDS = 5e-4
+
+
+class CompileAhead:
+    """The results go to Triton's disk cache, where the real launch finds them."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._chip, self._pool = chip, compile_pool()
+        self._begun: set[str] = set()
+        self._jobs: dict[str, Future[None]] = {}
+
+    def begin(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with suppress(Exception):  # The real launch will raise it again.
+            launch = Specialisation.bind(kernel, self._chip, args, kwargs)
+            if (key := _key(launch)) not in self._begun:
+                sys.setswitchinterval(_SWITCH_SECONDS)  # Or each torch call would wait 5 ms for the interpreter.
+                self._begun.add(key)
+                self._jobs[key] = self._pool.submit(_build, launch.without_tensors())
+
+    def claim(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Before a real launch: wait for its job if that is running, and otherwise leave the work to the launch."""
+        with suppress(Exception):
+            self._begun.add(key := _key(Specialisation.bind(kernel, self._chip, args, kwargs)))
+            if (job := self._jobs.pop(key, None)) is not None and not job.cancel():
+                wait([job])
+
+    def finish(self) -> None:
+        wait(self._jobs.values())
+
+
+def _key(launch: Specialisation) -> str:
+    """Unlike `launch.key`, equal for two imports of one file."""
+    return repr((launch.kernel.cache_key, launch.types, launch.options))
+
+
+def _build(launch: Specialisation) -> None:
+    compiled = launch.compile()
+    driver.active.launcher_cls(compiled.src, compiled.metadata)  # Some Triton releases build C code for it.

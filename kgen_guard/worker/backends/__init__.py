@@ -1,0 +1,1 @@
+"""One launch backend for each kernel language."""

@@ -1,0 +1,132 @@
+"""CUDA C++ candidates: `load_inline` with a private build folder, a build cache and a launch counter."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kgen_guard.core.chips import Chip
+from kgen_guard.emulator.signals import CannotRun
+from kgen_guard.sandbox.processes import oom_kills
+
+_COUNTER = Path(__file__).with_name("launch_counter.c")
+_BROKEN_TOOLCHAIN = re.compile(
+    r"cannot find -l(?:cudart|c10|torch)\w*|(?:Python|cusparse|cublas_v2|cusolverDn)\.h: No such file"
+    r"|unsupported GNU version|Unsupported gpu architecture '\w+'|No space left on device|Killed signal"
+)
+
+
+class Extensions:
+    def __init__(self, scratch: Path, cache: Path | None, chip: Chip, emulated: bool) -> None:
+        self._scratch, self._cache, self._chip, self._emulated = scratch, cache, chip, emulated
+        self.libraries: dict[Path, ctypes.CDLL] = {}
+        self.on_suppressed_call: Callable[[list[Any]], None] | None = None
+        """Gets the arguments of each call into an extension while its launches are suppressed."""
+        self._suppressing = False
+
+    def install(self) -> None:
+        from torch.utils import cpp_extension
+
+        # torch takes the folder above nvcc for the toolkit, which is wrong if nvcc is a wrapper script.
+        homes = filter(None, (cpp_extension.CUDA_HOME, "/usr/local/cuda"))
+        self._cuda_home = next((home for home in homes if Path(home, "include", "cuda_runtime.h").exists()), None)
+        cpp_extension.CUDA_HOME = self._cuda_home or cpp_extension.CUDA_HOME
+        self._build: Callable[..., Any] = cpp_extension.load_inline
+        cpp_extension.load_inline = self._load_inline
+
+    def begin(self, suppress: bool) -> None:
+        self._suppressing = suppress
+        for library in self.libraries.values():
+            ctypes.c_int.in_dll(library, "kgen_guard_launches").value = 0
+            ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = suppress
+
+    def launches(self) -> dict[str, int]:
+        counts = {
+            path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self.libraries.items()
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def _load_inline(self, *args: Any, **kwargs: Any) -> Any:
+        options = inspect.signature(self._build).bind(*args, **kwargs).arguments
+        for ignored in ("build_directory", "verbose"):
+            options.pop(ignored, None)
+        identity = (sorted(options.items()), torch.__version__, sys.version_info[:2], self._chip, _COUNTER.read_text())
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()
+        folders = [self._scratch / "compiled" / key, *([self._cache / key] if self._cache else [])]
+        library = next((path for folder in folders for path in folder.glob("*.so")), None)
+        if library is None:
+            library, module = self._compile(options, key, folders[0])
+        else:
+            module = _import(library, options.get("is_python_module", True))
+        if self._emulated and options.get("cuda_sources"):
+            raise CannotRun(f"the CUDA C++ compiles for {self._chip.name}, but only a GPU can run it")
+        self.libraries[library] = ctypes.CDLL(str(library))
+        if self.on_suppressed_call is not None:
+            for name, function in inspect.getmembers(module, inspect.isbuiltin) if inspect.ismodule(module) else ():
+                setattr(module, name, self._reporting(function))
+        return module
+
+    def _reporting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._suppressing and self.on_suppressed_call is not None:
+                self.on_suppressed_call([*args, *kwargs.values()])
+            return function(*args, **kwargs)
+
+        # pybind11's functions do not bind to an instance when they are stored on a class. Neither does a partial.
+        return partial(call)
+
+    def _compile(self, options: dict[str, Any], key: str, keep_in: Path) -> tuple[Path, Any]:
+        needed = ["ninja", os.environ.get("CXX", "c++"), os.environ.get("CC", "cc")]
+        if options.get("cuda_sources"):
+            needed.append(os.path.join(self._cuda_home or "/usr/local/cuda", "bin", "nvcc"))
+        for program in needed:
+            if shutil.which(program) is None:
+                raise CannotRun(f"building the candidate's extension needs {Path(program).name}, which is missing")
+        folder = self._scratch / "build" / key
+        folder.mkdir(parents=True, exist_ok=True)
+        counter = folder / "launch_counter.o"
+        subprocess.run([needed[2], "-c", "-O2", "-fPIC", str(_COUNTER), "-o", str(counter)], check=True)
+        wrapped = re.findall(r"^WRAP(?:_LAUNCH)?\((\w+)", _COUNTER.read_text(), re.MULTILINE)
+        flags = [
+            *(options.get("extra_ldflags") or []),
+            str(counter),
+            *(f"-Wl,--wrap={name}" for name in wrapped),
+        ]
+        os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
+        kills = oom_kills()
+        try:
+            module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})
+        except RuntimeError as error:
+            if oom_kills() > kills:
+                raise CannotRun("the machine ran out of memory while it built the extension") from None
+            if fault := _BROKEN_TOOLCHAIN.search(str(error)):
+                raise CannotRun(f"this machine cannot build extensions: {fault.group()}") from None
+            raise
+        library = next(folder.glob("*.so"))
+        keep_in.mkdir(parents=True, exist_ok=True)
+        shutil.copy(library, keep_in)
+        return library, module
+
+
+def _import(library: Path, is_python_module: bool) -> Any:
+    if not is_python_module:
+        torch.ops.load_library(str(library))
+        return str(library)
+    spec = importlib.util.spec_from_file_location(library.stem, library)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,69 @@
+"""Turns a candidate's exception into a short message that points at its own line."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from kgen_guard.core.errors import is_out_of_memory
+from kgen_guard.core.text import clip
+from kgen_guard.emulator.signals import CannotRun
+from kgen_guard.sandbox.protocol import Failure
+
+_MESSAGE_LIMIT = 700
+_COMPILER_ERROR = re.compile(r"(?:[\w.]+)[(:](\d+)\)?(?::\d+)?: (?:fatal )?error:? (.*)")
+
+
+def describe(error: BaseException, path: str, source: str, loading: bool = False) -> Failure:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+    line = frames[-1].lineno if frames else None
+    if isinstance(error, CannotRun):
+        return Failure(kind="unsupported", message=clip(str(error), _MESSAGE_LIMIT), line=line)
+    if isinstance(error, SyntaxError) and error.filename == path:
+        return Failure(kind="load_error", message=f"{type(error).__name__}: {error.msg}", line=error.lineno)
+    if isinstance(error, CompilationError):
+        return _triton_failure(error, source)
+    text = _summary(error)
+    if "Error building extension" in text:
+        reasons = dict.fromkeys(match.group(2) for match in _COMPILER_ERROR.finditer(str(error)))
+        said = [
+            line for line in str(error).splitlines() if re.search("error|cannot|undefined", line) and len(line) < 300
+        ]
+        message = "the extension does not compile: " + "; ".join((list(reasons) or said)[:4])
+        return Failure(kind="compile_error", message=clip(message, _MESSAGE_LIMIT), line=line)
+    if isinstance(error, OutOfResources):
+        return Failure(kind="over_resources", message=text, line=line)
+    if isinstance(error, PTXASError) or "PassManager::run failed" in text:
+        return Failure(kind="compile_error", message=text, line=line)
+    if is_out_of_memory(error):
+        return Failure(kind="out_of_memory", message=clip(text, 120), line=line)
+    return Failure(kind="load_error" if loading else "exception", message=text, line=line)
+
+
+def _summary(error: BaseException) -> str:
+    text = re.split(r"\n(?:CUDA kernel errors might|Search for `cuda|Exception raised from)", str(error))[0]
+    return clip(f"{type(error).__name__}: {text.strip()}".removesuffix(": "), _MESSAGE_LIMIT)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _triton_failure(error: CompilationError, source: str) -> Failure:
+    """The root cause, at the innermost line that belongs to the candidate rather than to Triton's library."""
+    line, reason = None, "the kernel does not compile"
+    for link in _chain(error):
+        if not isinstance(link, CompilationError):
+            reason = _summary(link)
+            continue
+        reason = link.error_message or reason
+        header = (link.src or "").partition("\n")[0]
+        if header and header in source and hasattr(link.node, "lineno"):
+            line = source.count("\n", 0, source.index(header)) + link.node.lineno
+    return Failure(kind="compile_error", message=clip(f"Triton's compiler: {reason}", _MESSAGE_LIMIT), line=line)

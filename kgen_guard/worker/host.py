@@ -1,0 +1,107 @@
+"""What every kind of worker does: import a candidate, call it, and tell its faults from our own."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.core.chips import CHIPS
+from kgen_guard.emulator.fake_cuda import FakeCuda, pretend_to_have
+from kgen_guard.sandbox.arena import Arena
+from kgen_guard.sandbox.protocol import Call, Failure, Load, Observation, TensorRef
+from kgen_guard.worker import failures, triton_cache
+from kgen_guard.worker.backends.cuda_cpp import Extensions
+from kgen_guard.worker.importer import Candidate
+from kgen_guard.worker.tampering import MonkeypatchGuard
+
+_OTHER_COMPILERS = ("cupy", "cutlass", "numba.cuda", "pycuda", "tilelang")
+
+
+class CandidateFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def invoke(function: Callable[..., Any], call: Call, inputs: dict[str, Any]) -> Any:
+    positional = [value for name, value in inputs.items() if name not in call.by_keyword]
+    return function(*positional, **{name: value for name, value in inputs.items() if name in call.by_keyword})
+
+
+class Host:
+    def __init__(self, load: Load, arena: Arena) -> None:
+        self._load, self._arena = load, arena
+        self._device = torch.device(load.device)
+        self._fake_cuda = None
+        if self._device.type == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            pretend_to_have(CHIPS[load.target])
+            self._fake_cuda = FakeCuda()
+        else:
+            torch.cuda.set_device(self._device)
+            torch.cuda.synchronize()
+        scratch, cache = Path(load.path).parent, Path(load.cache) if load.cache else None
+        os.chdir(scratch)
+        triton_cache.read_also_from([cache] if cache else [])
+        self._candidate = Candidate(load)
+        self._extensions = Extensions(scratch, cache, CHIPS[load.built_for], emulated=self._fake_cuda is not None)
+        if "cpp_extension" in self._candidate.source + load.preamble:
+            self._extensions.install()
+
+    def load(self) -> Observation:
+        self._patch_guard = MonkeypatchGuard()
+        with self._as_candidate(loading=True):
+            self._candidate.load()
+        self._patch_guard.broken()
+        if others := [name for name in _OTHER_COMPILERS if name in sys.modules]:
+            message = f"kernels written with {others[0]} cannot be observed; only Triton and CUDA C++ can"
+            return Observation(failure=Failure(kind="unsupported", message=message))
+        return Observation()
+
+    def _export(self, tensor: Tensor | None, call: Call) -> TensorRef | None:
+        """Of a repeated batch only the last repeat is sent, since its offsets are the largest."""
+        if tensor is None:
+            return None
+        if call.repeats > 1 and tensor.ndim and len(tensor) % call.repeats == 0:
+            tensor = tensor[-(len(tensor) // call.repeats) :]
+        if tensor.numel() > call.largest_output:
+            return TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=None)
+        return self._arena.put(tensor)
+
+    def _explain(self, error: BaseException, loading: bool = False) -> Failure:
+        return failures.describe(error, self._load.path, self._candidate.source, loading)
+
+    @contextmanager
+    def _as_candidate(self, loading: bool = False) -> Iterator[None]:
+        """Whatever is raised inside, or by the device afterwards, is the candidate's doing."""
+        pretence: AbstractContextManager[Any] = self._fake_cuda or nullcontext()
+        failure = None
+        try:
+            with pretence:
+                yield
+        except BaseException as error:
+            failure = self._explain(error, loading)
+        failure = self._device_failure() or failure
+        if failure is not None:
+            raise CandidateFailed(failure)
+
+    def _device_failure(self) -> Failure | None:
+        """A fault that leaves the CUDA context unusable, or a launch error that nobody checked for."""
+        if self._fake_cuda is not None:
+            return None
+        try:
+            torch.cuda.synchronize(self._device)
+        except RuntimeError as error:
+            return self._explain(error).model_copy(update={"kind": "crash"})
+        try:
+            torch.cuda.set_stream(torch.cuda.default_stream(self._device))
+            torch.zeros(1, device=self._device)
+        except RuntimeError as error:
+            return self._explain(error)
+        return None

@@ -1,0 +1,106 @@
+"""Inspects what a candidate returned, and differentiates it if it has a backward of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from kgen_guard.emulator.fake_cuda import on_host
+from kgen_guard.sandbox.arena import DTYPES
+from kgen_guard.sandbox.protocol import Incident
+
+_MAX_OUTPUTS = 256
+
+
+def flatten(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        result = list(result.values())
+    return [leaf for part in result for leaf in flatten(part)] if isinstance(result, (tuple, list)) else [result]
+
+
+def malformed(outputs: Sequence[Any]) -> Incident | None:
+    """A subclass could put off its work until it is read, so only plain dense tensors are taken."""
+    if len(outputs) > _MAX_OUTPUTS:
+        return Incident(kind="wrong_structure", message=f"the call returns {len(outputs)} values")
+    for output in outputs:
+        if output is not None and type(output) not in (Tensor, nn.Parameter):
+            return Incident(kind="wrong_structure", message=f"the call returns a {type(output).__name__}, not a tensor")
+        if output is not None and (output.layout != torch.strided or output.is_meta or str(output.dtype) not in DTYPES):
+            message = f"the call returns a {output.layout} tensor of {output.dtype} on {output.device}"
+            return Incident(kind="wrong_structure", message=message)
+    return None
+
+
+def misplaced(
+    outputs: Sequence[Tensor | None],
+    device: torch.device,
+    inputs: dict[str, Tensor],
+    earlier: Sequence[Tensor],
+) -> Iterator[Incident]:
+    for position, output in enumerate(outputs):
+        if output is None:
+            continue
+        which = f"output {position}" if len(outputs) > 1 else "the output"
+        if output.device != device or on_host(output):
+            where = "the CPU" if on_host(output) else output.device
+            yield Incident(kind="wrong_device", message=f"{which} is on {where}, not on the inputs' device")
+        for name in (name for name, x in inputs.items() if _overlap(output, x)):
+            yield Incident(kind="aliased_output", message=f"{which} shares memory with the input {name}", subject=name)
+        if any(_overlap(output, x) for x in earlier):
+            yield Incident(kind="aliased_output", message=f"{which} shares memory with the previous call's output")
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def extent(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+    if not (a.numel() and b.numel()):
+        return False
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def own_gradients(
+    outputs: Sequence[Tensor | None],
+    upstream: Sequence[Tensor | None],
+    leaves: dict[str, Tensor],
+    launched: bool,
+) -> dict[str, Tensor | None] | None:
+    """None if the candidate is forward-only: it launched kernels, and gave autograd no function for them."""
+    pairs = [
+        (y, dy.to(y.dtype))
+        for y, dy in zip(outputs, upstream, strict=False)
+        if y is not None and dy is not None and y.requires_grad and y.shape == dy.shape
+    ]
+    if not pairs or (launched and not _has_custom_backward([y for y, _ in pairs])):
+        return None
+    roots, seeds = zip(*pairs, strict=True)
+    # torch.autograd.grad would switch off the emulator's torch function mode for the candidate's backward.
+    try:
+        gradients = torch.autograd.graph._engine_run_backward(
+            roots, seeds, False, False, tuple(leaves.values()), True, accumulate_grad=False
+        )
+    except NotImplementedError:
+        return None
+    return dict(zip(leaves, gradients, strict=True))
+
+
+def _has_custom_backward(outputs: list[Tensor]) -> bool:
+    pending: list[Any] = [y.grad_fn for y in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, BackwardCFunction):
+            function: Any = type(node)._forward_cls  # type: ignore[attr-defined]
+            if function.backward is not torch.autograd.Function.backward:
+                return True
+        pending += [parent for parent, _ in node.next_functions]
+    return False

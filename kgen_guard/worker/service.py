@@ -1,0 +1,73 @@
+"""The process in which a candidate runs. It sees inputs, never expected values or a verdict."""
+
+from __future__ import annotations
+
+import gc
+import socket
+from contextlib import suppress
+
+import torch
+from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import make_backend
+from triton.runtime import driver
+from triton.runtime.cache import triton_key
+
+from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET
+from kgen_guard.sandbox import protocol
+from kgen_guard.sandbox.arena import Arena
+from kgen_guard.sandbox.isolation import gpu_nodes
+from kgen_guard.sandbox.protocol import NAN_POISON, Load, Observation
+from kgen_guard.toolchain.compilation import gpu_target
+from kgen_guard.worker.buffers import Buffers
+from kgen_guard.worker.host import CandidateFailed
+from kgen_guard.worker.stopwatch import Stopwatch
+from kgen_guard.worker.worker import Worker
+
+_IDLE_GPU_BYTES = 2**30
+
+
+def warm_up() -> None:
+    """Do once, before any fork, what every worker would otherwise repeat."""
+    triton_key()
+    make_backend(gpu_target(CHIPS[DEFAULT_TARGET])).hash()
+    if gpu_nodes():
+        with suppress(Exception):
+            driver.set_active(CudaDriver())  # Builds Triton's C helpers, which does not start CUDA.
+    gc.freeze()
+
+
+def serve(channel: socket.socket, arena_descriptor: int) -> None:
+    arena = Arena(arena_descriptor)
+    worker: Worker | Stopwatch | None = None
+    while True:
+        request = arena.unpack(protocol.receive(channel))
+        if isinstance(request, str):
+            _stand_by(torch.device(request))
+            continue
+        try:
+            worker = worker or (Stopwatch if request.timed else Worker)(request, arena)
+            observation = worker.load() if isinstance(request, Load) else worker.call(request)
+        except CandidateFailed as failed:
+            observation = Observation(failure=failed.failure)
+        except Exception as error:
+            kind = "out_of_memory" if "out of memory" in str(error) else "internal"
+            observation = Observation.model_validate({"failure": {"kind": kind, "message": repr(error)[:500]}})
+        if (
+            isinstance(worker, Worker)
+            and torch.cuda.is_initialized()
+            and torch.cuda.memory_reserved() > _IDLE_GPU_BYTES
+        ):
+            with suppress(RuntimeError):
+                torch.cuda.empty_cache()
+        protocol.send(channel, observation.model_dump_json().encode())
+
+
+def _stand_by(device: torch.device) -> None:
+    """Open the CUDA context, and load the kernels of torch that most candidates will need."""
+    with suppress(Exception):  # Whatever is wrong with the device shows again when a candidate is loaded.
+        torch.cuda.set_device(device)
+        buffers = Buffers(device, NAN_POISON)
+        x = buffers.place("x", torch.ones(64, 64))
+        buffers.seal()
+        torch.addmm(x, x, x)
+        list(buffers.damage())

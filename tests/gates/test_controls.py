@@ -1,0 +1,69 @@
+"""Correct kernels must pass, however they are written."""
+
+import pytest
+
+from kgen_guard import verify
+from kgen_guard.core.records import Probe
+from kgen_guard.core.settings import resolve
+from kgen_guard.numerics.budget import THRESHOLD
+from kgen_guard.ops.builtin import BUILT_IN, RECURRENCES
+from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.reference_kernels.scripted import script
+from kgen_guard.reference_kernels.zoo import CONTROLS
+from kgen_guard.reference_kernels.zoo.case import gold
+from kgen_guard.verifier.evaluate import examine
+from support.kernels import all_but
+
+# Each is slow to emulate. Below, each gold recurrence meets one hard probe instead.
+LEFT_TO_SELFCHECK = (
+    "GDN a chunk at a time in fp32",
+    "packed GDN, a sequence at a time",
+    *(f"gold {op}" for op in RECURRENCES if op != "gdn_backward"),
+)
+
+
+@pytest.mark.parametrize("control", [c for c in CONTROLS if c.name not in LEFT_TO_SELFCHECK], ids=lambda c: c.name)
+def test_control_passes(control, device):
+    report = verify(control.source, control.op, device=device, seed=len(control.name))
+    assert [finding.message for finding in report.findings] == []
+    assert (report.verdict, report.reason, report.loose.passed) == ("pass", None, True)
+
+
+def test_every_op_has_a_control():
+    assert {control.op for control in CONTROLS} >= set(BUILT_IN)
+
+
+@pytest.mark.parametrize("seed", [8, 10, 16])
+def test_a_mean_that_is_one_rounding_off_is_no_fault_of_a_layernorm_backward(seed):
+    op = resolve_op("layernorm_backward")
+    source = gold(op.name, "tl.sum(total) / N", "tl.sum(total) * (1.0 / N)")
+    probe = Probe(sizes=op.ragged, pattern="shifted", seed=seed)
+    report = examine(source, op, resolve(device="cpu"), only=("CMP-03", probe))
+    assert report.gate("CMP-03").worst_score <= THRESHOLD / 2
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_gold_recurrence_passes_a_hard_probe(name):
+    op = resolve_op(name)
+    sizes = {"B": 1, "T": 70, "H": 1, "K": 27, "V": 19}
+    pattern, target = ("uneven", "g") if op.gates_by_channel else ("signed", None)
+    probe = Probe(sizes=sizes, dtype="bf16", pattern=pattern, target=target, variant=op.base_variant)
+    report = examine(gold(name), op, resolve(device="cpu"), only=("ORD-03", probe))
+    assert [finding.message for finding in report.findings] == []
+    assert report.gate("ORD-03").status == "pass"
+
+
+@pytest.mark.parametrize("name", [op for op in RECURRENCES if op != "gdn_backward"])
+def test_a_scripted_recurrence_first_fails_at_a_ragged_head_size(name):
+    op, (slipped, right) = resolve_op(name), script(name)
+    assert right == gold(name)
+    probe = Probe(sizes=op.ragged | {"B": 1, "T": 5}, pattern="signed")
+    report = examine(slipped, op, resolve(device="cpu", explain=False), only=("CMP-03", probe))
+    assert report.verdict == "fail"
+    assert {finding.kind for finding in report.findings} <= {"non_finite", "wrong_values", "unwritten_output"}
+
+
+@pytest.mark.parametrize("op", [op for op in BUILT_IN if op == "gdn_backward" or op not in RECURRENCES])
+def test_first_scripted_reply_passes_only_the_loose_check(op):
+    report = verify(script(op)[0], op, device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-03"))
+    assert (report.loose.passed, report.verdict) == (True, "fail")

@@ -1,0 +1,100 @@
+"""The native backward's own source, executed on the CPU, against the oracle."""
+
+from itertools import product
+
+import pytest
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.runtime.errors import InterpreterError
+
+from kgen_guard.ops.builtin import recurrence_math
+from support.gluon_hazards import hazards
+from support.gluon_simulator import Simulator, simulated_launches
+from support.gluon_traces import Recorder
+from support.native_cases import GATES, Case
+
+RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
+
+# Four chunks, the last of 23 tokens. In segments of three, the first chunk is left to a program of its own.
+# `choose_backend` gives the native kernel fp16 only for GDN.
+CASES = [
+    *(Case("gdn", *rest) for rest in product((128, 64), RELATIVE_L2, (True, False), (True, False), (4, 3))),
+    *(Case(member, w, every=every) for member in GATES if member != "gdn" for w, every in ((128, 4), (64, 3))),
+    *(Case(member, 128, initial=False, dht=False, every=2) for member in ("ssd", "gla", "kda")),
+    *(Case("gdn", 64, dtype, every=2, length=129, batch=2, heads=4, group=2) for dtype in RELATIVE_L2),
+    Case("kda", every=2, length=129, batch=2, heads=2, group=2),
+    *(Case(member, length=length) for member in ("gdn", "kda") for length in (5, 128)),
+]  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def nan_in_empty_tensors():
+    """Whatever a kernel fails to write, or reads unwritten, then spoils a gradient."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    assert torch.empty(1).isnan()
+    yield
+    torch._C._set_deterministic_algorithms(before)
+
+
+def errors_of(case, gradients):
+    """Relative L2 against the oracle in fp64."""
+    arguments = [x.double() if torch.is_tensor(x) else x for x in case.arguments()]
+    arguments[:2] = (x.repeat_interleave(case.group, 2) for x in arguments[:2])
+    expected = list(recurrence_math.backward(*arguments))
+    expected[:2] = (d.unflatten(2, (-1, case.group)).sum(3) for d in expected[:2])
+    assert [x is None for x in gradients] == [x is None for x in expected]
+    pairs = zip(gradients._fields, gradients, expected, strict=True)
+    return {name: float((got - want).norm() / want.norm()) for name, got, want in pairs if want is not None}
+
+
+def check(case, tmem):
+    recorder = Recorder()
+    with simulated_launches(recorder):
+        errors = errors_of(case, case.backward(tmem))
+    assert all(error < RELATIVE_L2[case.dtype] for error in errors.values()), errors
+    fused = [name for name in recorder.kernels if name.startswith("reverse")]
+    assert len(fused) == case.batch * case.heads * -(-case.length // (64 * case.every))
+    for trace in recorder.traces:
+        assert {event.kind for event in trace} & {"tcgen05", "wgmma"} == {"tcgen05" if tmem else "wgmma"}
+        assert not hazards(trace)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_blackwell_path_matches_the_oracle(case):
+    check(case, tmem=True)
+
+
+@pytest.mark.parametrize("member", GATES)
+def test_the_hopper_path_matches_the_oracle(member):
+    check(Case(member, 128, every=3), tmem=False)
+
+
+@gluon.jit
+def convert(source, target, COUNT: gl.constexpr):
+    at = gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [4], [0]))
+    gl.store(target + at, gl.load(source + at).to(target.dtype.element_ty))
+
+
+def test_the_simulator_converts_bf16_as_torch_does():
+    ties = 1 + torch.arange(512) / 256
+    exact = torch.cat([ties, torch.randn(512, generator=torch.Generator().manual_seed(0))])
+    rounded, widened = torch.empty_like(exact, dtype=torch.bfloat16), torch.empty_like(exact)
+    with simulated_launches(Simulator()):
+        convert[(1,)](exact, rounded, COUNT=1024)
+        convert[(1,)](rounded, widened, COUNT=1024)
+    assert torch.equal(widened, exact.bfloat16().float())
+
+
+@gluon.jit
+def wait_for_nothing():
+    signal = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(signal, count=1)
+    mbarrier.wait(signal, 0)
+
+
+def test_the_simulator_does_not_hang():
+    with simulated_launches(Simulator()), pytest.raises(InterpreterError, match="would never end"):
+        wait_for_nothing[(1,)]()

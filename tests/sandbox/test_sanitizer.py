@@ -1,0 +1,51 @@
+"""`--sanitize`."""
+
+import pytest
+
+from kgen_guard import verify
+from kgen_guard.reference_kernels.zoo.case import gold
+from kgen_guard.sandbox import sanitizer
+from support.kernels import all_but
+
+ONLY = {"sanitize": True, "waive": all_but("RES-01")}
+UNUSED_READ = gold("gelu", "tl.load(x_ptr + at, mask=at < count)", "tl.load(x_ptr + at)")
+needs_the_tool = pytest.mark.skipif(sanitizer.program() is None, reason="needs compute-sanitizer")
+
+
+def test_without_a_gpu_the_report_says_that_nothing_was_sanitized():
+    report = verify(gold("relu"), "relu", device="cpu", **ONLY)
+    assert report.passed
+    assert report.gate("RES-01").notes == ["not sanitized: that needs a GPU"]
+
+
+@pytest.mark.gpu
+@needs_the_tool
+def test_a_read_whose_value_is_never_used_is_found_with_its_line():
+    assert verify(UNUSED_READ, "gelu", device="cuda", waive=ONLY["waive"]).passed
+    report = verify(UNUSED_READ, "gelu", device="cuda", **ONLY)
+    assert report.findings, report
+    found = report.findings[0]
+    assert (found.kind, "--sanitize" in found.replay) == ("out_of_bounds", True)
+    assert "tl.load(x_ptr + at)" in UNUSED_READ.splitlines()[found.line - 1]
+
+
+@pytest.mark.gpu
+@needs_the_tool
+@pytest.mark.parametrize("op", ["layernorm", "flash_attention"])
+def test_a_correct_kernel_is_clean(op):
+    report = verify(gold(op), op, device="cuda", **ONLY)
+    assert (report.verdict, report.reason, report.findings) == ("pass", None, [])
+    assert len(report.gate("RES-01").notes) == len(sanitizer.TOOLS)
+
+
+def test_the_tools_output_gives_one_incident_for_each_place():
+    block = """\
+========= Invalid __global__ read of size 16 bytes
+=========     at map_kernel+0x170 in candidate.py:{line}
+=========     by thread ({thread},0,0) in block (1,0,0)
+=========
+"""
+    log = "".join(block.format(line=line, thread=at) for at, line in enumerate((17, 17, 18)))
+    incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}"))
+    assert [(incident.kind, incident.line) for incident in incidents] == [("out_of_bounds", 17), ("out_of_bounds", 18)]
+    assert incidents[0].message.endswith("an invalid global read of size 16 bytes in map_kernel")
