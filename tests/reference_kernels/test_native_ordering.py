@@ -4,10 +4,10 @@ import ast
 import inspect
 from functools import cache
 
-import gluon_hazards as rules
 import pytest
 
 from kgen_guard.reference_kernels.native import matrix
+from support import gluon_hazards as rules
 from support.gluon_dependences import Dependences
 from support.gluon_hazards import ASYNCHRONOUS, WAITS, Event, Region, hazards
 from support.gluon_simulator import simulated_launches
