@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+# Set before torch and NumPy load. Their threads spin while they wait, which takes the core of another test process.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+
 
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
@@ -18,9 +21,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache of compiled kernels."""
+    """Tests neither read nor fill the user's caches of compiled kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KGEN_GUARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         yield
 
 
