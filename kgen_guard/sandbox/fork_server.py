@@ -8,8 +8,6 @@ import json
 import os
 import pickle
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -19,7 +17,7 @@ from pathlib import Path
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import isolation, limits
-from kgen_guard.sandbox.processes import empty_folder, kill_descendants
+from kgen_guard.sandbox.processes import empty_folder, kill_tree, remove_folder
 
 _START_SECONDS = 300.0
 _STOP_SECONDS = 30.0
@@ -44,27 +42,18 @@ class ForkServer:
         self._nodes = isolation.gpu_nodes()
         self._ready = False
         self._standing_by: tuple[socket.socket, int] | None = None
-        wrapper = isolation.wrapper(self.scratch)
-        self.sandboxed = bool(wrapper)
+        self.sandboxed = bool(isolation.wrapper(self.scratch))
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    *wrapper,
-                    sys.executable,
-                    "-m",
-                    "kgen_guard.worker.supervisor",
-                    str(theirs.fileno()),
-                    str(self.scratch),
-                ],
-                env=isolation.environment(self.scratch),
-                cwd=self.scratch,
+            self._process = isolation.start(
+                "kgen_guard.worker.supervisor",
+                theirs.fileno(),
+                self.scratch,
+                scratch=self.scratch,
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                start_new_session=True,
             )
 
     @property
@@ -116,18 +105,14 @@ class ForkServer:
 
     def close(self) -> None:
         if self._process.poll() is None:
-            kill_descendants(self._process.pid)
-            self._process.kill()
-            self._process.wait()
+            kill_tree(self._process)
         if self._standing_by is not None:
             channel, descriptor = self.worker(0)
             channel.close()
             os.close(descriptor)
         self._control.close()
         self._log.close()
-        empty_folder(self.scratch)
-        with contextlib.suppress(OSError):
-            self.scratch.rmdir()
+        remove_folder(self.scratch)
 
     def _listen(self, seconds: float) -> bytes | None:
         try:

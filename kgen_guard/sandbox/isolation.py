@@ -7,8 +7,12 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+from kgen_guard.sandbox.processes import start_python
 
 _INHERITED = (
     "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "LANG", "LC_ALL", "CC", "CXX", "CUDA_HOME", "CUDA_PATH",
@@ -17,15 +21,27 @@ _INHERITED = (
 )  # fmt: skip
 
 
+def start(
+    module: str, *arguments: object, scratch: Path, tool: Sequence[str] = (), **options: Any
+) -> subprocess.Popen[bytes]:
+    """Run a module in the sandbox, with `scratch` as its working folder. `tool` is a command to run it under."""
+    return start_python(
+        module,
+        *arguments,
+        environment=environment(scratch),
+        import_path=[str(scratch), *filter(os.path.isabs, sys.path)],
+        wrapper=[*wrapper(scratch), *tool],
+        cwd=scratch,
+        **options,
+    )
+
+
 def environment(scratch: Path) -> dict[str, str]:
-    """Built from nothing, so that no API key can be in it."""
+    """Return a worker's environment. It is built from nothing, so that no API key can be in it."""
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    package_parent = str(Path(__file__).absolute().parents[2])
-    import_path = [entry for entry in sys.path if os.path.isabs(entry)] + [package_parent]
     return {
         **inherited,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), inherited.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(import_path),
         "PYTHONHASHSEED": "0",
         "PYTHONUTF8": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",

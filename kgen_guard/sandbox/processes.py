@@ -1,11 +1,62 @@
-"""Clearing up after a worker, and learning why it died."""
+"""Start child processes, kill them with their descendants, and remove what they leave behind."""
 
 import contextlib
 import os
 import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+# Like `python -m`, but the working folder, which may be full of kernels, is kept off the import path.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+def start_python(
+    module: str,
+    *arguments: object,
+    environment: Mapping[str, str] = os.environ,
+    import_path: Iterable[str] | None = None,
+    wrapper: Sequence[str] = (),
+    **options: Any,
+) -> subprocess.Popen[bytes]:
+    """Run a module as `__main__` in a new interpreter, in a session of its own. End it with `kill_tree`.
+
+    The child imports from `import_path`, which defaults to ours. `wrapper` is a command to run it under.
+    `options` go to `Popen`, and stdin defaults to /dev/null. `multiprocessing` will not do: it would run
+    the caller's main script again, or fork its CUDA context.
+    """
+    folders = [os.path.abspath(folder) for folder in (sys.path if import_path is None else import_path)]
+    package_parent = str(Path(__file__).absolute().parents[2])
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(
+        [*wrapper, sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)],
+        env={**environment, "PYTHONPATH": os.pathsep.join([*folders, package_parent])},
+        start_new_session=True,
+        **options,
+    )
+
+
+def kill_tree(process: subprocess.Popen[bytes], wait_seconds: float | None = None) -> None:
+    """Kill a process, its descendants and its process group, and wait for it to end.
+
+    Pass `wait_seconds` if it may be stuck in the GPU driver, where even a killed process lingers.
+    """
+    if process.poll() is None:
+        process.send_signal(signal.SIGSTOP)  # So that it starts no more children.
+        kill_descendants(process.pid)
+        process.kill()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(wait_seconds)
 
 
 def kill_descendants(pid: int) -> None:
@@ -26,7 +77,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def oom_kills() -> int:
-    """How many processes the system has killed for lack of memory since it started."""
+    """Return how many processes the system has killed for lack of memory since it started."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/vmstat").read_text().splitlines():
             if line.startswith("oom_kill "):
@@ -47,3 +98,10 @@ def empty_folder(folder: Path) -> None:
                 shutil.rmtree(entry, ignore_errors=True)
             else:
                 entry.unlink()
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a folder with its contents, as far as that is possible."""
+    empty_folder(folder)
+    with contextlib.suppress(OSError):
+        folder.rmdir()

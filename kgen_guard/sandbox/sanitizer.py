@@ -20,7 +20,7 @@ from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import arena, isolation
 from kgen_guard.sandbox.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
-from kgen_guard.sandbox.processes import empty_folder, kill_descendants
+from kgen_guard.sandbox.processes import kill_tree, remove_folder
 from kgen_guard.sandbox.protocol import Call, Incident, Load
 
 TOOLS = ("memcheck", "racecheck")
@@ -43,33 +43,26 @@ def run(tool: str, source: str, load: Load, call: Call, seconds: float) -> list[
     try:
         (path := scratch / "candidate.py").write_text(source, encoding="utf-8")
         torch.save((replace(load, path=str(path)), replace(call, poison=None, bare=True)), scratch / "call")
-        command = [program() or "", "--tool", tool, "--print-limit", "20", "--show-backtrace", "no"]
-        command += ["--report-api-errors", "no", sys.executable, "-m", __name__, str(scratch / "call")]
-        log = _output_of([*isolation.wrapper(scratch), *command], scratch, seconds)
+        log = _output_of(tool, scratch, seconds)
     finally:
-        empty_folder(scratch)
-        with suppress(OSError):
-            scratch.rmdir()
+        remove_folder(scratch)
     incidents = list(parse(log))
     if not incidents and (_FINISHED not in log or "SUMMARY" not in log or "not supported" in log):
         raise VerifierError(f"compute-sanitizer's {tool} did not finish: {one_line(log[-300:])}")
     return incidents
 
 
-def _output_of(command: list[str], scratch: Path, seconds: float) -> str:
+def _output_of(tool: str, scratch: Path, seconds: float) -> str:
     # Without torch's pool each tensor is an allocation of its own, whose ends the tool knows.
-    environment = {**isolation.environment(scratch), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program() or "", "--tool", tool]
+    command += ["--print-limit", "20", "--show-backtrace", "no", "--report-api-errors", "no"]
     with tempfile.TemporaryFile() as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
-        process = subprocess.Popen(command, env=environment, cwd=scratch, start_new_session=True, **streams)  # type: ignore[call-overload]
+        process = isolation.start(__name__, scratch / "call", scratch=scratch, tool=command, stdout=log, stderr=log)
         try:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
         finally:
-            if process.poll() is None:
-                kill_descendants(process.pid)
-                process.kill()
-                process.wait()
+            kill_tree(process)
         log.seek(0)
         return log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from kgen_guard.sandbox.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES, MAX_PROCESSES
-from kgen_guard.sandbox.processes import empty_folder, kill_descendants, oom_kills
+from kgen_guard.sandbox.processes import kill_descendants, oom_kills, remove_folder
 from kgen_guard.worker import service
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -145,9 +145,7 @@ def main(control: socket.socket, scratch: Path) -> None:
             if descriptors:
                 ending = _Supervision(control, descriptors, json.loads(message)["memory_bytes"]).run()
                 control.send(json.dumps(ending).encode())
-    empty_folder(scratch)
-    with contextlib.suppress(OSError):
-        scratch.rmdir()
+    remove_folder(scratch)
 
 
 if __name__ == "__main__":
