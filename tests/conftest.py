@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -43,7 +44,27 @@ def device(request):
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, capfd):
+    """Run `kgen-guard` in this process, in `tmp_path`. Keywords are environment variables."""
+    from kgen_guard.cli import main
+
+    def run(*args, **env):
+        command = ["kgen-guard", *map(str, args)]
+        capfd.readouterr()
+        with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ, {"COLUMNS": "200", **env}):
+            patch.chdir(tmp_path)
+            patch.setattr(sys, "argv", command)
+            with pytest.raises(SystemExit) as exited:
+                main()
+        return subprocess.CompletedProcess(command, exited.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def cli_process(tmp_path):
+    """As `cli`, but in a process of its own, which has to import torch twice. For tests about the process."""
+
     def run(*args, **env):
         command = [sys.executable, "-m", "kgen_guard", *map(str, args)]
         environment = {**os.environ, "COLUMNS": "200", **env}
