@@ -7,7 +7,7 @@ import pytest
 
 from kgen_guard.core.records import Report
 from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
-from kgen_guard.evals.compare.records import CompareJob, CompareSummary, Plan
+from kgen_guard.evals.compare.records import CompareJob, ComparePlan, CompareSummary
 from kgen_guard.loop.records import Job, Round
 from kgen_guard.providers.base import Reply
 
@@ -20,7 +20,7 @@ KINDS = {
     "audit/rows.jsonl": AuditRow,
     "audit/summary.json": AuditSummary,
     "compare/job.json": CompareJob,
-    "compare/plan.json": Plan,
+    "compare/plan.json": ComparePlan,
     "compare/summary.json": CompareSummary,
 }
 

@@ -15,7 +15,7 @@ from kgen_guard.cli import options
 from kgen_guard.cli.render import STYLES
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit import run
-from kgen_guard.evals.audit.inputs import TaskSet
+from kgen_guard.evals.audit.inputs import InputSet
 from kgen_guard.evals.audit.records import AuditRow, AuditSummary
 from kgen_guard.pool.judges.site import open_site
 
@@ -45,7 +45,7 @@ def audit(
 
     Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
     """
-    tasks = TaskSet(source, problems, op)
+    tasks = InputSet(source, problems, op)
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=log, transient=True, disable=not log.is_terminal)

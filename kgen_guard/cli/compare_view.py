@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.core.text import one_line
-from kgen_guard.evals.compare.records import COUNTED, CompareSummary, Estimate, Score
+from kgen_guard.evals.compare.records import COUNTED, CompareSummary, Score
+from kgen_guard.evals.statistics import Estimate
 
 if TYPE_CHECKING:
     from kgen_guard.evals.compare.size import Size

@@ -1,4 +1,4 @@
-"""pass@k and its intervals.
+"""Counts of loose against strict verdicts, and pass@k with its intervals.
 
 The estimator is that of Chen et al. 2021 (arXiv 2107.03374). It averages over all subsets of k attempts, so its
 variance is at most that of n // k independent trials. The intervals are those of a proportion with that many trials.
@@ -7,24 +7,71 @@ variance is at most that of n // k independent trials. The intervals are those o
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import NormalDist, fmean
+from typing import Any, NamedTuple
 
-from kgen_guard.evals.compare.records import Estimate
+from kgen_guard.core.records import GATE_IDS, INTEGRITY, Record, Report
 
 _Z = NormalDist().inv_cdf(0.975)
 Outcomes = Sequence[Sequence[bool]]
 """For each task, whether each attempt passed."""
 
 
+class Estimate(Record):
+    """A share between 0 and 1, or a difference of two, with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Verdicts(NamedTuple):
+    """What the statistics need of one kernel's report, so that no report stays in memory."""
+
+    loose: bool
+    strict: bool
+    tolerance_free: bool
+    failed_gates: Sequence[str]
+
+    @classmethod
+    def of(cls, report: Report) -> Verdicts:
+        tolerance_free = any(found.tolerance_free for found in report.findings)
+        return cls(report.loose.passed, report.passed, tolerance_free, sorted({f.gate for f in report.findings}))
+
+
+def tally(kernels: Sequence[Verdicts], zeros: bool = True) -> dict[str, Any]:
+    """Count the kernels by verdict and by gate, under the field names that all stored summaries share.
+
+    "Accepted" means passed by the loose check. With `zeros`, a gate that no kernel fails is listed too.
+    """
+    accepted = [kernel for kernel in kernels if kernel.loose]
+    cells = Counter((kernel.loose, kernel.strict) for kernel in kernels)
+    failing = Counter(gate for kernel in kernels for gate in kernel.failed_gates)
+    accepted_failing = Counter(gate for kernel in accepted for gate in kernel.failed_gates)
+    listed = dict.fromkeys((*GATE_IDS, INTEGRITY, *failing), 0) if zeros else {}
+    return {
+        "loose_pass_strict_pass": cells[True, True],
+        "loose_pass_strict_fail": cells[True, False],
+        "loose_fail_strict_pass": cells[False, True],
+        "loose_fail_strict_fail": cells[False, False],
+        "tolerance_free": rate([[kernel.tolerance_free for kernel in kernels]]) if kernels else None,
+        "accepted_tolerance_free": rate([[kernel.tolerance_free for kernel in accepted]]) if accepted else None,
+        "accepted_failing_tolerance_free": sum(kernel.tolerance_free for kernel in accepted),
+        "failing_by_gate": {**listed, **failing},
+        "accepted_failing_by_gate": {**listed, **accepted_failing},
+    }
+
+
 def pass_at_k(n: int, c: int, k: int) -> float:
-    """The chance that k of n attempts, of which c passed, include a pass."""
+    """Return the chance that k of n attempts, of which c passed, include a pass."""
     subsets = math.comb(n, k)
     return (subsets - math.comb(n - c, k)) / subsets
 
 
 def wilson(share: float, trials: float) -> Estimate:
-    """Wilson's score interval, which keeps its width at a share of 0 or 1."""
+    """Return Wilson's score interval, which keeps its width at a share of 0 or 1."""
     pull = _Z**2 / trials
     centre = (share + pull / 2) / (1 + pull)
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
@@ -32,12 +79,12 @@ def wilson(share: float, trials: float) -> Estimate:
 
 
 def rate(tasks: Outcomes, k: int = 1) -> Estimate:
-    """pass@k, with equal weight for each task. Each needs at least k attempts."""
+    """Estimate pass@k, with equal weight for each task. Each needs at least k attempts."""
     return wilson(_mean(tasks, k), _trials(tasks, k))
 
 
 def gap(first: Outcomes, second: Outcomes, k: int = 1) -> Estimate:
-    """The difference in pass@k between two checks of the same attempts, with Bonett and Price's paired interval."""
+    """Estimate how two checks of the same attempts differ in pass@k, with Bonett and Price's paired interval."""
     either = [[a or b for a, b in zip(*task, strict=True)] for task in zip(first, second, strict=True)]
     union, trials = _mean(either, k), _trials(either, k)
     only_first, only_second = (((union - _mean(other, k)) * trials + 1) / (trials + 2) for other in (second, first))
@@ -52,5 +99,5 @@ def _mean(tasks: Outcomes, k: int) -> float:
 
 
 def _trials(tasks: Outcomes, k: int) -> float:
-    """The independent trials that the mean is worth: their sum, if every task has as many as the others."""
+    """Return how many independent trials the mean is worth: their sum, if all tasks have equally many."""
     return len(tasks) ** 2 / math.fsum(1 / (len(task) // k) for task in tasks)

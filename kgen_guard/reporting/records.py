@@ -9,7 +9,8 @@ from pydantic import Field
 
 from kgen_guard.core.records import Environment, Finding, LooseResult, Record, Status, Timing
 from kgen_guard.core.settings import Conditions
-from kgen_guard.evals.compare.records import AttemptOutcome, Estimate, Plan, Score
+from kgen_guard.evals.compare.records import AttemptOutcome, ComparePlan, Score
+from kgen_guard.evals.statistics import Estimate
 from kgen_guard.loop.records import Outcome
 
 Ending = AttemptOutcome | Literal["unusable"]
@@ -116,7 +117,7 @@ class Study(Record):
     gates: dict[str, str]
     """The title of each check that a report names, by id."""
     tallies: list[Tally]
-    plan: Plan | None = None
+    plan: ComparePlan | None = None
     scores: list[Score] = Field(default_factory=list)
     """A comparison's own figures, in the order of `tallies`."""
     attempts: list[Attempt]

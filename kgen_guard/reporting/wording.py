@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from kgen_guard.evals.compare.records import Estimate
+from kgen_guard.evals.statistics import Estimate
 from kgen_guard.reporting.records import Entry, Study
 
 OUTCOMES = {

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from kgen_guard import UsageError
-from kgen_guard.evals.audit.inputs import TaskSet
+from kgen_guard.evals.audit.inputs import InputSet
 from kgen_guard.evals.audit.records import AuditRow
 from kgen_guard.evals.audit.store import RowStore
 from support.kernels import SOFTMAX, edited
@@ -75,7 +75,7 @@ def test_kernels_pair_with_problems_by_name_and_folder(tmp_path):
         saved(tmp_path, "x = 1\n", f"kernels/{level}/1_Same")
     saved(tmp_path, "x = 1\n", "kernels/2_Orphan.py")
     saved(tmp_path, "hello", "kernels/README.md")
-    tasks = list(TaskSet(tmp_path / "kernels", tmp_path / "problems"))
+    tasks = list(InputSet(tmp_path / "kernels", tmp_path / "problems"))
     assert [(task.id, task.problem) for task in tasks] == [
         ("2_Orphan.py", ""), ("level1/1_Same", "# level1\n"), ("level2/1_Same", "# level2\n"),
     ]  # fmt: skip
@@ -95,7 +95,7 @@ def test_jsonl_as_people_save_it_names_each_bad_line(tmp_path, encoding):
         '{"kernel": "cut off',
     ]
     (tmp_path / "set.jsonl").write_bytes("\r\n".join(lines).encode(encoding))
-    tasks = list(TaskSet(tmp_path / "set.jsonl"))
+    tasks = list(InputSet(tmp_path / "set.jsonl"))
     assert [(task.id, task.kernel, task.error) for task in tasks[:2]] == [
         ("a", "k = 1\n", None),
         ("a #2", "k = 2\n", None),
@@ -106,7 +106,7 @@ def test_jsonl_as_people_save_it_names_each_bad_line(tmp_path, encoding):
 
 def test_a_folder_without_problems_is_refused(tmp_path):
     with pytest.raises(UsageError, match="--problems DIR or --op NAME"):
-        TaskSet(tmp_path)
+        InputSet(tmp_path)
 
 
 def test_the_store_drops_a_torn_line_and_follows_changed_files(tmp_path):

@@ -5,7 +5,7 @@ import random
 from kgen_guard.core.records import LooseResult
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
-from kgen_guard.evals.compare.records import Arm, CompareJob, Plan, Task
+from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareTask
 from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
 from support.made_reports import finding, report
 
@@ -85,11 +85,11 @@ def comparison(path, models, *, rounds=2, k=(1,), real=(), prices=None, left_out
         for at, name in enumerate(models)
     ]
     first = next(iter(models.values()))
-    tasks = [Task(name=name, fingerprint="", folder=f"t{at}") for at, name in enumerate(first)]
+    tasks = [CompareTask(name=name, fingerprint="", folder=f"t{at}") for at, name in enumerate(first)]
     folder, size = RunFolder(path), {"samples": max(map(len, first.values())), "rounds": rounds}
     job = CompareJob(entrants=entrants, tasks=tasks, prompts_fingerprint=None, **{**CONDITIONS, **conditions})
     folder.write("job.json", job)
-    folder.write("plan.json", Plan(**size, k=k, fast_p=[1.0], prices=prices or {}, left_out=left_out or {}))
+    folder.write("plan.json", ComparePlan(**size, k=k, fast_p=[1.0], prices=prices or {}, left_out=left_out or {}))
     for entrant in entrants:
         for task in tasks:
             for sample, played in enumerate(models[entrant.label][task.name], 1):

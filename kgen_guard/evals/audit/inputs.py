@@ -28,7 +28,7 @@ _MAX_LINE = 8 * sources.MAX_SOURCE_BYTES
 
 
 @dataclass(frozen=True)
-class Task:
+class InputRow:
     id: str
     kernel: str = ""
     kernel_path: Path | None = None
@@ -43,7 +43,7 @@ class Task:
         return hashlib.sha256(ascii((self.kernel, self.op, self.problem, self.error)).encode()).hexdigest()[:32]
 
 
-class TaskSet:
+class InputSet:
     """Can be walked many times. Raises UsageError if the set as a whole cannot be used."""
 
     def __init__(self, source: Path, problems: Path | None = None, op: str | None = None) -> None:
@@ -60,17 +60,17 @@ class TaskSet:
         elif source.is_dir():
             self._problems = _ProblemIndex(problems or _kernelbench_beside(source))
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[InputRow]:
         return self._from_folder() if self._source.is_dir() else self._from_jsonl()
 
-    def _from_folder(self) -> Iterator[Task]:
+    def _from_folder(self) -> Iterator[InputRow]:
         files = [path for path in files_under(self._source) if path.suffix in _KERNEL_ENDINGS]
         samples = [path for path in files if _SAMPLE.fullmatch(path.stem)]
         for path in samples or (path for path in files if not re.match("readme|licen[cs]e|__init__", path.stem, re.I)):
             relative = path.relative_to(self._source)
             match = _SAMPLE.fullmatch(path.stem)
             sample = Sample(**dict(zip(Sample.model_fields, map(int, match.groups()), strict=True))) if match else None
-            task = Task(os.fsencode(relative).decode(errors="backslashreplace"), op=self._op, sample=sample)
+            task = InputRow(os.fsencode(relative).decode(errors="backslashreplace"), op=self._op, sample=sample)
             task = replace(task, problem=self._op_source)  # So that a changed op file changes the digest.
             try:
                 task = replace(task, kernel=sources.read_text(path, "kernel"), kernel_path=path)
@@ -81,23 +81,23 @@ class TaskSet:
                 task = replace(task, error=one_line(str(error)))
             yield task
 
-    def _from_jsonl(self) -> Iterator[Task]:
+    def _from_jsonl(self) -> Iterator[InputRow]:
         seen: Counter[str] = Counter()
         for number, line in enumerate(_lines(self._source), 1):
             if not line.strip("\ufeff\x1a \t\r\n"):
                 continue
-            task = Task(f"line {number}")
+            task = InputRow(f"line {number}")
             try:
                 fields = _parse(line)
                 name = next((one_line(str(fields[key]), 200) for key in _ID_FIELDS if key in fields), task.id)
                 seen[name] += 1
-                task = Task(name if seen[name] == 1 else f"{name} #{seen[name]}")
+                task = InputRow(name if seen[name] == 1 else f"{name} #{seen[name]}")
                 task = self._filled(task, fields)
             except UsageError as error:
                 task = replace(task, error=one_line(f"line {number}: {error}"))
             yield task
 
-    def _filled(self, task: Task, fields: dict[str, Any]) -> Task:
+    def _filled(self, task: InputRow, fields: dict[str, Any]) -> InputRow:
         kernel, kernel_path = self._text(fields, _KERNEL_FIELDS, "kernel")
         task = replace(task, kernel=kernel, kernel_path=kernel_path)
         if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.records import GATE_IDS, INTEGRITY, Report
+from kgen_guard.core.records import Report
 from kgen_guard.core.run_folder import RunFolder, default_path, open_folder
 from kgen_guard.core.text import one_line
-from kgen_guard.evals.audit.inputs import Task, TaskSet
+from kgen_guard.evals.audit.inputs import InputRow, InputSet
 from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
 from kgen_guard.evals.audit.store import RowStore
+from kgen_guard.evals.statistics import Verdicts, tally
 from kgen_guard.kernelbench import result_of
 from kgen_guard.pool.judges.pool import JudgePool
 from kgen_guard.pool.judges.site import Site
@@ -23,7 +24,7 @@ from kgen_guard.pool.judges.work import Result, Unjudged, Work, crowded_out
 
 def audit(
     source: Path,
-    tasks: TaskSet,
+    tasks: InputSet,
     site: Site,
     *,
     out: Path | None = None,
@@ -62,22 +63,22 @@ def audit(
     return summary
 
 
-def _is_slow(task: Task) -> bool:
+def _is_slow(task: InputRow) -> bool:
     """Autotuned products take ten times as long as the rest. Left to the end, one would keep the others waiting."""
     return "autotune" in task.kernel and "tl.dot" in task.kernel
 
 
-def _verify_all(tasks: Iterable[Task], site: Site, record: Callable[[AuditRow], None]) -> None:
+def _verify_all(tasks: Iterable[InputRow], site: Site, record: Callable[[AuditRow], None]) -> None:
     """A kernel that finds no room on a shared GPU is verified again at the end, alone."""
 
-    def works(tasks: Iterable[Task]) -> Iterator[tuple[Task, Work]]:
+    def works(tasks: Iterable[InputRow]) -> Iterator[tuple[InputRow, Work]]:
         for task in tasks:
             if task.error is None:
                 yield task, Work(task.kernel, task.kernel_path, task.op, task.problem, task.problem_path)
             else:
                 record(_row(task, Unjudged(task.error)))
 
-    again: list[Task] = []
+    again: list[InputRow] = []
     with JudgePool(site) as judges:
         for task, result in judges.results(works(tasks)):
             row = _row(task, result)
@@ -90,7 +91,7 @@ def _verify_all(tasks: Iterable[Task], site: Site, record: Callable[[AuditRow], 
             record(_row(task, result))
 
 
-def _row(task: Task, result: Result) -> AuditRow:
+def _row(task: InputRow, result: Result) -> AuditRow:
     return AuditRow(
         id=task.id,
         digest=task.digest,
@@ -101,21 +102,16 @@ def _row(task: Task, result: Result) -> AuditRow:
 
 
 def _counts(rows: Iterable[AuditRow]) -> dict[str, object]:
-    cells = [f"loose_{loose}_strict_{strict}" for loose in ("pass", "fail") for strict in ("pass", "fail")]
-    counts = dict.fromkeys(("rows", "unusable", "inconclusive", "accepted_failing_tolerance_free", *cells), 0)
-    failing, accepted_failing = (dict.fromkeys((*GATE_IDS, INTEGRITY), 0) for _ in range(2))
+    kernels, unusable, inconclusive = [], 0, 0
     for row in rows:
-        counts["rows"] += 1
-        if (report := row.report) is None or report.verdict == "inconclusive":
-            counts["inconclusive" if report else "unusable"] += 1
-            continue
-        accepted = report.loose.passed
-        counts[f"loose_{'pass' if accepted else 'fail'}_strict_{report.verdict}"] += 1
-        counts["accepted_failing_tolerance_free"] += accepted and any(found.tolerance_free for found in report.findings)
-        for gate in {found.gate for found in report.findings}:
-            failing[gate] = failing.get(gate, 0) + 1
-            accepted_failing[gate] = accepted_failing.get(gate, 0) + accepted
-    return {**counts, "failing_by_gate": failing, "accepted_failing_by_gate": accepted_failing}
+        if row.report is None:
+            unusable += 1
+        elif row.report.verdict == "inconclusive":
+            inconclusive += 1
+        else:
+            kernels.append(Verdicts.of(row.report))
+    total = len(kernels) + unusable + inconclusive
+    return {**tally(kernels), "rows": total, "unusable": unusable, "inconclusive": inconclusive}
 
 
 def _write_eval_results(folder: RunFolder, rows: Iterable[AuditRow]) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen_guard.core.run_folder import RunFolder
-from kgen_guard.evals.compare.records import COUNTED, Arm, AttemptOutcome, Task
+from kgen_guard.evals.compare.records import COUNTED, Arm, AttemptOutcome, CompareTask
 from kgen_guard.loop.records import Round
 
 
 @dataclass(frozen=True)
 class Attempt:
-    entrant: Arm
-    task: Task
+    arm: Arm
+    task: CompareTask
     sample: int
     """From 1."""
     folder: RunFolder
@@ -23,7 +23,7 @@ class Attempt:
 
     @property
     def id(self) -> str:
-        return f"{self.entrant.label} / {self.task.name} / {self.sample}"
+        return f"{self.arm.label} / {self.task.name} / {self.sample}"
 
     @property
     def final(self) -> Round | None:
@@ -42,8 +42,8 @@ class Attempt:
         last = self.rounds[-1]
         if not last.settled:
             return "provider_error" if last.outcome == "provider_error" else "inconclusive"
-        limit = min(self.round_limit, self.entrant.replies or self.round_limit)
-        if len(self.rounds) < limit and not last.accepted(self.entrant.feedback):
+        limit = min(self.round_limit, self.arm.replies or self.round_limit)
+        if len(self.rounds) < limit and not last.accepted(self.arm.feedback):
             return "unfinished"
         return "no_kernel" if self.final is None else "pass" if self.final.outcome == "pass" else "fail"
 

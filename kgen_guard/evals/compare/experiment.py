@@ -16,7 +16,7 @@ from kgen_guard.core.errors import UsageError
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit.inputs import files_under
-from kgen_guard.evals.compare.records import Arm, CompareJob, Plan, Price, Task
+from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareTask, Price
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
 from kgen_guard.ops.loaders import check_op, resolve_op
 from kgen_guard.pool.judges.work import Work
@@ -33,7 +33,7 @@ MAX_ATTEMPTS = 200_000
 
 @dataclass(frozen=True)
 class Assignment:
-    task: Task
+    task: CompareTask
     op: Op
     work: Work
     """What a judge needs, but for the kernel."""
@@ -70,21 +70,21 @@ class Experiment:
 
     def job(self, settings: Settings) -> CompareJob:
         return CompareJob(
-            entrants=[entrant for author in self.authors for entrant in author.entrants],
+            entrants=[arm for author in self.authors for arm in author.entrants],
             tasks=[each.task for each in self.assignments],
             prompts_fingerprint=self.prompts.fingerprint,
             **settings.conditions(),
         )
 
-    def plan(self) -> Plan:
+    def plan(self) -> ComparePlan:
         prices = {
-            entrant.label: Price(input=author.spec.input_price, output=author.spec.output_price)
+            arm.label: Price(input=author.spec.input_price, output=author.spec.output_price)
             for author in self.authors
-            for entrant in author.entrants
+            for arm in author.entrants
             if author.spec.input_price is not None and author.spec.output_price is not None
         }
         sizes = self.spec.model_dump(include={"samples", "rounds", "k", "fast_p"})
-        return Plan(**sizes, prices=prices, left_out=self.left_out)
+        return ComparePlan(**sizes, prices=prices, left_out=self.left_out)
 
     def _assignments(self, given: Sequence[str | Path], optional: set[Path]) -> list[Assignment]:
         """One unusable problem in a folder does not stop the rest."""
@@ -104,7 +104,7 @@ class Experiment:
             for op, work in loaded
         )
         return [
-            Assignment(Task(name=name, fingerprint=op.fingerprint, folder=_folder(number, name)), op, work)
+            Assignment(CompareTask(name=name, fingerprint=op.fingerprint, folder=_folder(number, name)), op, work)
             for number, (name, (op, work)) in enumerate(zip(names, loaded, strict=True), 1)
         ]
 

@@ -1,7 +1,7 @@
 """What a comparison stores. Imports no torch.
 
 job.json  plan.json  summary.json
-attempts/ENTRANT/TASK/sample-001/round-01/     as a round of the loop stores it
+attempts/ARM/TASK/sample-001/round-01/     as a round of the loop stores it
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from pydantic import Field
 
 from kgen_guard.core.records import Record
 from kgen_guard.core.settings import Conditions
+from kgen_guard.evals.statistics import Estimate
 from kgen_guard.loop.records import Feedback, Outcome
 
 AttemptOutcome = Literal["pass", "fail", "no_kernel", "provider_error", "inconclusive", "unfinished"]
@@ -33,7 +34,7 @@ class Arm(Record):
     folder: str
 
 
-class Task(Record):
+class CompareTask(Record):
     """An op or a KernelBench problem."""
 
     name: str
@@ -47,7 +48,7 @@ class CompareJob(Conditions):
 
     kind: Literal["compare"] = "compare"
     entrants: list[Arm]
-    tasks: list[Task]
+    tasks: list[CompareTask]
     prompts_fingerprint: str | None
 
 
@@ -58,7 +59,7 @@ class Price(Record):
     output: float
 
 
-class Plan(Record):
+class ComparePlan(Record):
     """The size of the comparison and how it is scored, as last asked for. It may change between resumes."""
 
     schema_version: Literal[1] = 1
@@ -67,17 +68,9 @@ class Plan(Record):
     k: list[int]
     fast_p: list[float]
     prices: dict[str, Price]
-    """By entrant's label."""
+    """By arm's label."""
     left_out: dict[str, str]
     """The problems in a given folder that cannot be used, each with the reason."""
-
-
-class Estimate(Record):
-    """A share between 0 and 1, or a difference of two, with its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
 
 
 class PassAtK(Record):
@@ -110,7 +103,7 @@ class FastP(Record):
 
 
 class Score(Record):
-    """One entrant's figures. Verdicts are those of each attempt's final kernel."""
+    """One arm's figures. Verdicts are those of each attempt's final kernel."""
 
     label: str
     model: str

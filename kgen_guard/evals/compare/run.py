@@ -44,7 +44,7 @@ class _Turn:
     """An attempt that is to be played."""
 
     author: Author
-    entrant: Arm
+    arm: Arm
     assignment: Assignment
     sample: int
     throttle: Throttle
@@ -72,11 +72,11 @@ class _Run:
         throttles = [Throttle(self.budget, each.spec.requests_per_minute, observer.note) for each in experiment.authors]
         # Models take turns, so that a run that is cut short has got equally far with each.
         self.turns = [
-            _Turn(author, entrant, assignment, sample, throttle)
+            _Turn(author, arm, assignment, sample, throttle)
             for sample in range(1, spec.samples + 1)
             for assignment in experiment.assignments
             for author, throttle in zip(experiment.authors, throttles, strict=True)
-            for entrant in author.entrants
+            for arm in author.entrants
         ]
 
     def finish(self) -> None:
@@ -95,7 +95,7 @@ class _Run:
             self.observer.note("The tokens are used up. Raise --token-limit to send more requests.")
 
     def _attempt(self, turn: _Turn) -> Attempt:
-        return self.comparison.attempt(turn.entrant, turn.assignment.task, turn.sample)
+        return self.comparison.attempt(turn.arm, turn.assignment.task, turn.sample)
 
     def _tokens_spent(self) -> int:
         files = self.comparison.folder.path.glob("attempts/*/*/*/round-*/reply.json")
@@ -146,7 +146,7 @@ class _Run:
             prompts=self.experiment.prompts,
             folder=folder,
             watcher=Watcher(),
-            feedback=turn.entrant.feedback,
+            feedback=turn.arm.feedback,
             rounds=settled_rounds(folder),
             sample=turn.sample,
             temperature=spec.temperature,

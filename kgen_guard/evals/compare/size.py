@@ -10,7 +10,7 @@ from kgen_guard.evals.compare.experiment import Experiment
 from kgen_guard.loop.prompting import next_prompt
 
 
-class EntrantSize(Record):
+class ArmSize(Record):
     label: str
     scripted: bool
     attempts: int
@@ -30,7 +30,7 @@ class Size(Record):
     left_out: dict[str, str]
     samples: int
     rounds: int
-    entrants: list[EntrantSize]
+    entrants: list[ArmSize]
 
 
 def size_of(experiment: Experiment, settings: Settings) -> Size:
@@ -41,13 +41,13 @@ def size_of(experiment: Experiment, settings: Settings) -> Size:
     )
     entrants = []
     for author in experiment.authors:
-        for entrant in author.entrants:
-            requests = attempts * min(plan.rounds, entrant.replies or plan.rounds)
+        for arm in author.entrants:
+            requests = attempts * min(plan.rounds, arm.replies or plan.rounds)
             output = author.spec.reply_tokens and author.spec.reply_tokens * requests
-            price = plan.prices.get(entrant.label)
-            entrants.append(EntrantSize(
-                label=entrant.label,
-                scripted=entrant.scripted,
+            price = plan.prices.get(arm.label)
+            entrants.append(ArmSize(
+                label=arm.label,
+                scripted=arm.scripted,
                 attempts=attempts,
                 most_requests=requests,
                 first_input_tokens=first,

@@ -8,7 +8,7 @@ from pathlib import Path
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare.attempts import Attempt
-from kgen_guard.evals.compare.records import Arm, CompareJob, CompareSummary, Plan, Task
+from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareSummary, CompareTask
 from kgen_guard.evals.compare.scoring import score
 from kgen_guard.loop.records import Round
 
@@ -18,21 +18,21 @@ class Comparison:
 
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
-        job, plan = self.folder.read("job.json", CompareJob), self.folder.read("plan.json", Plan)
+        job, plan = self.folder.read("job.json", CompareJob), self.folder.read("plan.json", ComparePlan)
         if job is None or plan is None:
             raise UsageError(f"{path} holds no comparison")
         self.job, self.plan = job, plan
 
-    def attempt(self, entrant: Arm, task: Task, sample: int) -> Attempt:
-        folder = RunFolder(self.folder.path / "attempts" / entrant.folder / task.folder / f"sample-{sample:03}")
+    def attempt(self, arm: Arm, task: CompareTask, sample: int) -> Attempt:
+        folder = RunFolder(self.folder.path / "attempts" / arm.folder / task.folder / f"sample-{sample:03}")
         rounds: list[Round] = []
         while len(rounds) < self.plan.rounds and (round := folder.read("round.json", Round, len(rounds) + 1)):
             rounds.append(round)
-        return Attempt(entrant, task, sample, folder, rounds, self.plan.rounds)
+        return Attempt(arm, task, sample, folder, rounds, self.plan.rounds)
 
-    def attempts(self, entrant: Arm | None = None) -> Iterator[Attempt]:
-        """Every planned attempt, or one entrant's, read one at a time. Those not yet begun have no rounds."""
-        for each in [entrant] if entrant else self.job.entrants:
+    def attempts(self, arm: Arm | None = None) -> Iterator[Attempt]:
+        """Every planned attempt, or one arm's, read one at a time. Those not yet begun have no rounds."""
+        for each in [arm] if arm else self.job.entrants:
             for task in self.job.tasks:
                 for sample in range(1, self.plan.samples + 1):
                     yield self.attempt(each, task, sample)
@@ -40,7 +40,7 @@ class Comparison:
     def summary(self) -> CompareSummary:
         """What `summary.json` holds once a run has ended."""
         timed = self.job.hardware != "emulated"
-        scores = [score(entrant, self.attempts(entrant), self.plan, timed) for entrant in self.job.entrants]
+        scores = [score(arm, self.attempts(arm), self.plan, timed) for arm in self.job.entrants]
         uncounted = ("provider_error", "inconclusive", "unfinished")
         return CompareSummary(
             folder=str(self.folder.path),

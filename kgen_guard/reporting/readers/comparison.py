@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare import attempts as compared
-from kgen_guard.evals.compare.records import Arm, Score, Task
+from kgen_guard.evals.compare.records import Arm, CompareTask, Score
 from kgen_guard.evals.compare.store import Comparison
 from kgen_guard.reporting.readers.entries import Entries
 from kgen_guard.reporting.readers.shared import labelled, study_of
@@ -21,9 +21,9 @@ class _Snapshot(Comparison):
         super().__init__(path)
         self._read: dict[tuple[str, str, int], compared.Attempt] = {}
 
-    def attempt(self, entrant: Arm, task: Task, sample: int) -> compared.Attempt:
-        if (key := (entrant.label, task.name, sample)) not in self._read:
-            self._read[key] = super().attempt(entrant, task, sample)
+    def attempt(self, arm: Arm, task: CompareTask, sample: int) -> compared.Attempt:
+        if (key := (arm.label, task.name, sample)) not in self._read:
+            self._read[key] = super().attempt(arm, task, sample)
         return self._read[key]
 
 
@@ -35,8 +35,8 @@ def read_comparison(folder: RunFolder) -> Study:
         attempts.append(
             Attempt(
                 name=f"{each.task.name} #{each.sample}",
-                model=labelled(each.entrant.label, each.entrant.scripted),
-                scripted=each.entrant.scripted,
+                model=labelled(each.arm.label, each.arm.scripted),
+                scripted=each.arm.scripted,
                 outcome=each.outcome,
                 deciding=each.final.number - 1 if each.counted and each.final else len(entries) - 1,
                 entries=entries,

@@ -5,40 +5,26 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from kgen_guard.evals.compare.records import Estimate
-from kgen_guard.evals.statistics import gap, rate
+from kgen_guard.evals import statistics
+from kgen_guard.evals.statistics import Verdicts, gap, rate
 from kgen_guard.reporting.records import Entry, Rates, Tally
 
 
 def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bool, scripted: bool = False) -> Tally:
     """Only `independent` entries get rates and intervals."""
-    judged = [entry for entry in entries if entry.loose]
-    accepted = [entry for entry in entries if entry.loose and entry.loose.passed]
-    loose = [entry.loose.passed for entry in entries if entry.loose]
-    passed = [entry.outcome == "pass" for entry in judged]
-    cells = Counter(zip(loose, passed, strict=True))
+    kernels = [
+        Verdicts(entry.loose.passed, entry.outcome == "pass", entry.tolerance_free, entry.failed_gates)
+        for entry in entries
+        if entry.loose
+    ]
+    counts = statistics.tally(kernels, zeros=False)
+    if not (independent and strict):
+        counts |= {"tolerance_free": None, "accepted_tolerance_free": None}
     rates = None
-    if judged and independent:
+    if kernels and independent:
+        loose, passed = [[kernel.loose for kernel in kernels]], [[kernel.strict for kernel in kernels]]
         rates = Rates(
-            loose=rate([loose]),
-            strict=rate([passed]) if strict else None,
-            gap=gap([loose], [passed]) if strict else None,
+            loose=rate(loose), strict=rate(passed) if strict else None, gap=gap(loose, passed) if strict else None
         )
-
-    def tolerance_free(kernels: Sequence[Entry]) -> Estimate | None:
-        return rate([[entry.tolerance_free for entry in kernels]]) if kernels and independent and strict else None
-
-    return Tally(
-        label=label,
-        scripted=scripted,
-        outcomes=Counter(entry.outcome for entry in entries),
-        rates=rates,
-        loose_pass_strict_pass=cells[True, True],
-        loose_pass_strict_fail=cells[True, False],
-        loose_fail_strict_pass=cells[False, True],
-        loose_fail_strict_fail=cells[False, False],
-        tolerance_free=tolerance_free(judged),
-        accepted_tolerance_free=tolerance_free(accepted),
-        failing_by_gate=Counter(gate for entry in judged for gate in entry.failed_gates),
-        accepted_failing_by_gate=Counter(gate for entry in accepted for gate in entry.failed_gates),
-    )
+    outcomes = Counter[str](entry.outcome for entry in entries)
+    return Tally(label=label, scripted=scripted, outcomes=outcomes, rates=rates, **counts)
