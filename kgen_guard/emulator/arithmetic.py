@@ -63,7 +63,7 @@ class Arithmetic(interpreter.InterpreterBuilder):
         return rounded(values(src), dst_type.scalar)
 
     def create_fp_to_si(self, src: Handle, dst_type: Any) -> Handle:
-        """Saturates, and turns NaN into 0."""
+        """Convert to an integer as a GPU does: saturate, and turn NaN into 0."""
         if dst_type.scalar.is_bool():
             return self.cast_impl(src, dst_type)
         limits = np.iinfo(storage_type(dst_type.scalar))
@@ -122,9 +122,10 @@ class Arithmetic(interpreter.InterpreterBuilder):
         return self._in_libdevice(np.exp2, [arg], arg.dtype)
 
     def _in_libdevice(self, function: Callable[..., Array], args: list[Handle], dtype: Any) -> Handle:
-        """Unless a launch says otherwise, Triton has that library take fp32 subnormals for zero."""
+        """Apply a libdevice function. Unless the launch opts out, these flush fp32 subnormals to zero."""
         flush = flushed if self.libdevice_flushes else np.asarray
-        return Handle(flush(stored(function(*(flush(values(arg)) for arg in args)), dtype)), dtype)
+        result = function(*(flush(values(arg)) for arg in args))
+        return Handle(flush(stored(result, dtype)), dtype)
 
     def create_extern_elementwise(
         self, _library: str, _path: str, symbol: str, args: list[Handle], ret_type: Any, _pure: bool

@@ -125,12 +125,11 @@ class Builder(Arithmetic):
         def swap(old: Array, wanted: Array, new: Array) -> Array:
             return np.where(old == wanted, new, old)
 
-        return Handle(
-            self.memory.update(self._in_each_program(pointer), None, swap, expected.data, value.data), value.dtype
-        )
+        old = self.memory.update(self._in_each_program(pointer), None, swap, expected.data, value.data)
+        return Handle(old, value.dtype)
 
     def _in_each_program(self, pointer: Handle) -> Array:
-        """An atomic counts once for every program, even where all programs agree on its operands."""
+        """Return the addresses once for each program: each runs an atomic, even if all share its operands."""
         return np.broadcast_to(pointer.data, (len(self.program_ids[0]), *pointer.data.shape[1:]))
 
     def create_make_block_ptr(
@@ -168,13 +167,13 @@ class Builder(Arithmetic):
         return Handle(data, window.element)
 
     def _no_effect(self, *_: Any) -> None:
-        """Printing and hints change no result, and device asserts are compiled out unless debugging."""
+        """Do nothing. Printing and hints change no result, and device asserts are compiled out unless debugging."""
 
     create_print = create_assert = create_assume = _no_effect
 
 
 class MisalignedDescriptor(RuntimeError):
-    """On a GPU this is a fault of the copy engine."""
+    """A tensor descriptor is not 16-byte aligned. On a GPU, the copy engine would fault."""
 
 
 def _is_nan(padding: Any) -> bool:

@@ -12,7 +12,6 @@ from kgen_guard.emulator.arithmetic import Handle
 from kgen_guard.emulator.formats import Array
 from kgen_guard.emulator.signals import CannotRun, Divergence
 
-Caller = Callable[[Any], Callable[..., Any]]
 _unwrap = tl.core._unwrap_if_constexpr
 
 
@@ -22,10 +21,10 @@ def as_tensor(data: Array, dtype: Any) -> Any:
 
 
 class Collectives:
-    """Stands in for `tl.reduce` and `tl.associative_scan`, whose combining functions `caller` runs."""
+    """Stands in for `tl.reduce` and `tl.associative_scan`, with `to_python` to make a combiner callable."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, to_python: Callable[[Any], Callable[..., Any]]) -> None:
+        self._to_python = to_python
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
         inputs = (input,) if isinstance(input, tl.tensor) else tuple(input)
@@ -44,7 +43,8 @@ class Collectives:
 
     def associative_scan(self, input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
         inputs = (input,) if isinstance(input, tl.tensor) else tuple(input)
-        axis, step = _unwrap(axis) % len(inputs[0].shape), -1 if _unwrap(reverse) else 1
+        axis = _unwrap(axis) % len(inputs[0].shape)
+        step = -1 if _unwrap(reverse) else 1
         lanes = [x[..., ::step] for x in _lanes_last(inputs, axis)]
         reach = 1
         while reach < lanes[0].shape[-1]:
@@ -59,7 +59,7 @@ class Collectives:
         dtypes = [tensor.dtype for tensor in inputs]
         scalars = [as_tensor(x.ravel(), dtype) for x, dtype in zip(left + right, dtypes * 2, strict=True)]
         try:
-            result = self._caller(function)(*scalars)
+            result = self._to_python(function)(*scalars)
         except Divergence:
             raise CannotRun("the emulator cannot branch inside a reduction's combining function") from None
         results = [result] if isinstance(result, tl.tensor) else result

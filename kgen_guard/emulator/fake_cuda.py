@@ -26,6 +26,7 @@ _DEVICE_QUERIES: dict[str, tuple[object, object]] = {
 
 
 def on_host(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor would be in host memory if the GPU were real."""
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), _MARK, False)
 
@@ -74,7 +75,8 @@ class FakeCuda(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.layout == torch.strided:
             sources = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-            if all(map(on_host, sources)) if device is None else not _names_gpu(device):
+            made_on_host = all(map(on_host, sources)) if device is None else not _names_gpu(device)
+            if made_on_host:
                 setattr(result.untyped_storage(), _MARK, True)
         return result
 
@@ -99,8 +101,8 @@ class FakeCuda(TorchFunctionMode):
         return result
 
 
-class _Guard(nullcontext[None]):
-    """Selects a device. There is only one."""
+class _DeviceGuard(nullcontext[None]):
+    """Stands in for `torch.cuda.device`. It does nothing, since there is only one device."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
@@ -139,10 +141,10 @@ def pretend_to_have(chip: Chip) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, _always(answer))
     for name in ("device", "device_of"):
-        setattr(torch.cuda, name, _Guard)
+        setattr(torch.cuda, name, _DeviceGuard)
     torch.backends.cudnn.enabled = False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It flushes, and its gelu(inf) is NaN.
-    _autocast_on_cpu()
+    _redirect_autocast_to_cpu()
     limits = {
         "max_shared_mem": chip.shared_bytes,
         "max_num_regs": MAX_REGISTERS,
@@ -162,7 +164,7 @@ def pretend_to_have(chip: Chip) -> None:
     )
 
 
-def _autocast_on_cpu() -> None:
+def _redirect_autocast_to_cpu() -> None:
     construct = torch.autocast.__init__
 
     def redirected(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:

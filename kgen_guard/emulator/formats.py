@@ -17,7 +17,7 @@ _STORAGE: dict[str, np.dtype[Any]] = {}
 
 
 def storage_type(dtype: Any) -> np.dtype[Any]:
-    """The NumPy type that holds a scalar Triton type."""
+    """Return the NumPy type that holds a scalar Triton type."""
     if dtype.name not in _STORAGE:
         _STORAGE[dtype.name] = interpreter._get_np_dtype(dtype)
     return _STORAGE[dtype.name]
@@ -29,7 +29,7 @@ def _fp8_values(name: str) -> Array:
 
 
 def values(handle: Any) -> Array:
-    """A handle's numbers, in a type that NumPy can compute with."""
+    """Return a handle's numbers, in a type that NumPy can compute with."""
     name = handle.dtype.name
     data: Array = handle.data
     if name == "bf16":
@@ -57,12 +57,12 @@ def stored(numbers: Array, dtype: Any, toward_zero: bool = False) -> Array:
 
 
 def truncated_to_tf32(numbers: Array) -> Array:
-    """What a tensor core sees of fp32 operands: it ignores the low 13 bits."""
+    """Clear the low 13 bits of fp32 operands, which a tensor core ignores."""
     return (numbers.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
 def flushed(numbers: Array) -> Array:
-    """Subnormal fp32 numbers as zero, as the GPU's `.ftz` instructions read them."""
+    """Replace subnormal fp32 numbers with zero, as the GPU's `.ftz` instructions do."""
     if numbers.dtype != np.float32:
         return numbers
     return np.where(np.abs(numbers) < np.finfo(np.float32).tiny, 0 * numbers, numbers)

@@ -22,24 +22,26 @@ from kgen_guard.emulator.collectives import Collectives, as_tensor
 from kgen_guard.emulator.formats import Array, storage_type, values
 from kgen_guard.emulator.operators import Operators
 from kgen_guard.emulator.rewrite import rewrite
-from kgen_guard.emulator.signals import CannotRun, Divergence
+from kgen_guard.emulator.signals import Divergence, TooSlow
 
 _MISSING = object()
 
 
 def _uniform(choices: Array) -> Any:
-    """The value that all running programs share. If they differ, they must run apart."""
+    """Return the value that all running programs share. Raise Divergence if they differ."""
     choices = choices.reshape(len(choices))
     if len(choices) > 1 and (choices != choices[0]).any():
         raise Divergence(choices)
     return choices[0]
 
 
-class Language:
+class Bindings:
+    """What a rewritten kernel calls for each of its calls, assignments, operators and conditions."""
+
     def __init__(self, builder: Builder) -> None:
         self.semantic = TritonSemantic(builder)
         self.deadline = math.inf
-        """The `time.monotonic()` at which a launch that would end is given up. A `while` may hang."""
+        """The `time.monotonic()` at which a launch is given up. A `while` loop ignores it, so a hang is a hang."""
         self.binary = Operators(builder.note_block).apply
         self._collectives = Collectives(self.function)
         replacements: list[tuple[Any, Callable[..., Any]]] = [
@@ -75,7 +77,7 @@ class Language:
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
-            raise CannotRun("the launch is too large to emulate in time")
+            raise TooSlow("the launch is too large to emulate in time")
 
     def function(self, callee: Any) -> Callable[..., Any]:
         known = self._functions.get(id(callee))
@@ -105,14 +107,14 @@ class Language:
         return value.value if type(value) is tl.constexpr else value
 
     def variable(self, value: Any) -> Any:
-        """Assignment turns a Python number into a scalar of the kernel."""
+        """Convert an assigned value as Triton does: a Python number becomes a scalar of the kernel."""
         value = self.plain(value)
         if type(value) is tuple:
             return tuple(map(self.variable, value))
         return self.semantic.to_tensor(value) if isinstance(value, (int, float)) else value
 
     def logical(self, conjunction: bool, *operands: Callable[[], Any]) -> Any:
-        """`and` or `or`: constants short-circuit, and tensors combine elementwise."""
+        """Evaluate `and` or `or`: constants short-circuit, and tensors combine elementwise."""
         combine = self.semantic.logical_and if conjunction else self.semantic.logical_or
         result = value = None
         for operand in operands:
@@ -131,13 +133,14 @@ class Language:
         return value.__not__() if isinstance(value, tl.tensor) else not value
 
     def _range(self, arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
-        """Programs stay in lockstep while their trip counts agree, whatever their bounds."""
+        """Run a `range`. Programs stay in lockstep if their trip counts agree, whatever their bounds."""
         first, last = (0, arg1) if arg2 is None else (arg1, arg2)
         bounds = [self.variable(bound) for bound in (first, last, 1 if step is None else step)]
         dtype = self.semantic.integer_promote_impl(bounds[0].dtype, bounds[1].dtype)
         dtype = self.semantic.integer_promote_impl(dtype, bounds[2].dtype)
         start, stop, stride = (bound.handle.data.astype(np.int64) for bound in bounds)
-        for trip in range(int(_uniform(np.maximum(-((start - stop) // stride), 0)))):
+        trip_counts = np.maximum(-((start - stop) // stride), 0)
+        for trip in range(int(_uniform(trip_counts))):
             self.check_time()
             yield as_tensor((start + trip * stride).astype(storage_type(dtype)), dtype)
 

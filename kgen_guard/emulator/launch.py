@@ -19,14 +19,14 @@ from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET, MAX_GRID, Chip
 from kgen_guard.emulator.builder import Builder, MisalignedDescriptor
 from kgen_guard.emulator.collectives import as_tensor
 from kgen_guard.emulator.formats import Array, stored
-from kgen_guard.emulator.language import Language
+from kgen_guard.emulator.language import Bindings
 from kgen_guard.emulator.memory import Buffer, Memory
 from kgen_guard.emulator.signals import CannotRun, Divergence
 from kgen_guard.toolchain.compilation import Specialisation
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
-_TURNS = 8
+_FEWEST_GROUPS = 8
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -38,8 +38,8 @@ class Emulator:
         self.builder = Builder()
         self.stray_accesses: dict[int | None, str] = {}
         """The first out-of-bounds access of each source line."""
-        self.language = Language(self.builder)
-        self.take_turns = False
+        self.language = Bindings(self.builder)
+        self.split_launches = False
         """Split every launch into several groups. Lockstep acts as a barrier, which hides races between programs."""
         self._scheduler = np.random.default_rng(seed)
         self._checked: set[str] = set()
@@ -60,8 +60,8 @@ class Emulator:
             raise CannotRun("the emulator cannot run Gluon kernels")
         self.builder.libdevice_flushes = kwargs.get("enable_reflect_ftz", True)
         self.builder.grid = _checked_grid(grid(launch.arguments) if callable(grid) else grid)
-        buffers = [Buffer.behind(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
-        buffers += [Buffer.behind("a tensor passed by address", storage) for storage in exposed]
+        buffers = [Buffer.of_storage(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
+        buffers += [Buffer.of_storage("a tensor passed by address", storage) for storage in exposed]
         self.builder.memory = Memory(buffers, lambda text: self._note_stray(kernel, text))
         try:
             with self.language.installed(), np.errstate(all="ignore"):
@@ -76,7 +76,7 @@ class Emulator:
         raise CannotRun(f"the emulator failed on {kernel.fn.__name__}: {problem!r}") from problem
 
     def _check_once(self, launch: Specialisation) -> None:
-        """The interpreter accepts much that the compiler rejects, so the compiler sees each signature."""
+        """Run the compiler's front end on each new signature, since the interpreter accepts much that it rejects."""
         key = repr((id(launch.kernel), [kind for kind, _ in launch.types], launch.options))
         if key not in self._checked:
             launch.check()
@@ -95,7 +95,8 @@ class Emulator:
         while done < count:
             largest = self._largest_blocks.get(key)
             size = _FIRST_GROUP if largest is None else max(_LANES_IN_FLIGHT // largest, 1)
-            size = min(size, -(-count // _TURNS)) if self.take_turns else size
+            if self.split_launches:
+                size = min(size, math.ceil(count / _FEWEST_GROUPS))
             self.builder.largest_block = largest or 1
             self._run_group(lambda: body(**arguments), order[done : done + size])
             self._largest_blocks[key] = self.builder.largest_block
@@ -117,7 +118,7 @@ class Emulator:
                 pending += [group[split.keys == split.keys[first]] for first in sorted(firsts, reverse=True)]
 
     def _convert(self, value: Any, kind: Any) -> Any:
-        """A launch argument as the kernel sees it. `kind` is its type in the compiled signature."""
+        """Return a launch argument as the kernel sees it. `kind` is its type in the compiled signature."""
         if isinstance(kind, tuple):
             parts = map(self._convert, value, kind)
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
@@ -141,22 +142,22 @@ class Emulator:
 
 @contextmanager
 def emulated_launches() -> Iterator[None]:
-    """Emulate every Triton launch of this process meanwhile. For trusted kernels; candidates get a worker."""
+    """Emulate every Triton launch inside the block. For trusted kernels; candidates get a worker."""
     emulator = Emulator(CHIPS[DEFAULT_TARGET])
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         emulator.launch(kernel, grid, args, kwargs)
 
     with _ONE_AT_A_TIME:
-        for_real, JITFunction.run = JITFunction.run, run
+        original, JITFunction.run = JITFunction.run, run
         try:
             yield
         finally:
-            JITFunction.run = for_real
+            JITFunction.run = original
 
 
 def tensor_arguments(arguments: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor among a launch's arguments, with the name of its parameter."""
+    """Yield every tensor among a launch's arguments, with the name of its parameter."""
     for name, value in arguments.items():
         if isinstance(value, tuple):
             yield from tensor_arguments({f"{name}[{at}]": part for at, part in enumerate(value)})

@@ -20,7 +20,7 @@ class Buffer:
     size: int
 
     @classmethod
-    def behind(cls, name: str, storage: torch.UntypedStorage) -> Buffer:
+    def of_storage(cls, name: str, storage: torch.UntypedStorage) -> Buffer:
         return cls(name, storage.data_ptr(), storage.nbytes())
 
     def cells(self, dtype: np.dtype[Any]) -> Array:
@@ -61,9 +61,9 @@ class Memory:
             self._save(cells)
             operands = [np.broadcast_to(operand, shape)[lanes].ravel() for operand in data]
             old = np.empty(index.size, result.dtype)
-            for turn in _turns(index):
-                old[turn] = cells[index[turn]]
-                cells[index[turn]] = combine(old[turn], *(operand[turn] for operand in operands))
+            for group in _conflict_free_groups(index):
+                old[group] = cells[index[group]]
+                cells[index[group]] = combine(old[group], *(operand[group] for operand in operands))
             result[lanes] = old.reshape(places.shape)
         return result
 
@@ -76,7 +76,7 @@ class Memory:
             cells[:] = old
 
     def _save(self, cells: Array) -> None:
-        """A copy of each buffer, unlike a log of stores, stays small however long a kernel loops."""
+        """Copy a buffer before its first store. Unlike a log of stores, that stays small in a long loop."""
         if self._before is not None and (key := (cells.ctypes.data, cells.nbytes)) not in self._before:
             self._before[key] = (cells, cells.copy())
 
@@ -117,12 +117,12 @@ class Memory:
 
 
 def _common_shape(*arrays: Array | None) -> tuple[int, ...]:
-    """Operands agree on the block shape. The leading axis is 1 for a value that all programs share."""
+    """Return the broadcast shape. Operands differ only in axis 0, which is 1 if all programs share a value."""
     return max(array.shape for array in arrays if array is not None)
 
 
-def _turns(index: Array) -> list[Array]:
-    """Lanes in groups that touch no cell twice, such that each cell sees its lanes in order."""
+def _conflict_free_groups(index: Array) -> list[Array]:
+    """Split lanes into groups that touch no cell twice, such that each cell sees its lanes in order."""
     order = np.argsort(index, kind="stable")
     ordered = index[order]
     rank = np.arange(index.size) - np.searchsorted(ordered, ordered)

@@ -53,13 +53,14 @@ class Operators:
         return result
 
     def _shortcut(self, name: str, left: Any, right: Any, model: Any) -> _Shortcut | None:
+        """Return a fast function for operands typed like these, or None. `model` is Triton's own result."""
         tensors = [x for x in (left, right) if type(x) is tl.tensor]
         if name not in _ON_ARRAYS or any(_kind(x) is None for x in (left, right)):
             return None
         rank, size = model.handle.data.ndim, model.handle.data[0].size
         if model.dtype.is_ptr():
             offset = right.dtype.name if type(right) is tl.tensor else "int32"
-            if name != "Add" or left is not tensors[0] or not left.dtype.is_ptr() or offset not in _NATIVE[1:3]:
+            if name != "Add" or left is not tensors[0] or not left.dtype.is_ptr() or offset not in ("int32", "int64"):
                 return None
             step, wide = storage_type(model.dtype.element_ty).itemsize, np.dtype(np.int64)
 
@@ -91,12 +92,13 @@ class Operators:
 
 
 def _kind(value: Any) -> Hashable:
-    """All that Triton's promotion rules see of an operand. None for one that always takes the long way."""
+    """Return all that Triton's promotion rules see of an operand, or None if it can have no short cut."""
     if type(value) is tl.tensor:
         return value.dtype.name, value.handle.data.shape[1:]
     if type(value) is int:
         return int if -(2**31) <= value < 2**31 else None
-    return float if type(value) is float and (value == 0 or 1e-37 < abs(value) < 1e38) else None
+    fits_fp32 = type(value) is float and (value == 0 or 1e-37 < abs(value) < 1e38)
+    return float if fits_fp32 else None
 
 
 def _operand(value: Any, dtype: np.dtype[Any], rank: int) -> Array:

@@ -1,6 +1,6 @@
 """Turns a kernel's source into Python that means what Triton's compiler takes it to mean.
 
-Calls, assignments, operators and conditions go through a `Language` object, known as `__tl`. Line
+Calls, assignments, operators and conditions go through a `Bindings` object, known as `__tl`. Line
 numbers are kept.
 """
 
@@ -84,17 +84,17 @@ class _Rewriter(ast.NodeTransformer):
     visit_If = visit_IfExp = visit_While = _visit_branch
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        """Triton compiles `assert` out unless it is debugging."""
+        """Drop an `assert`, as Triton does unless it is debugging."""
         return ast.copy_location(ast.Pass(), node)
 
 
-def rewrite(kernel: Any, language: object) -> Callable[..., Any]:
-    """The Python function that emulates the `@triton.jit` function `kernel`."""
+def rewrite(kernel: Any, bindings: object) -> Callable[..., Any]:
+    """Return the Python function that emulates the `@triton.jit` function `kernel`."""
     tree = ast.parse(kernel.src)
     decorators = next(at for at, line in enumerate(kernel.raw_src) if line.lstrip().startswith("def "))
     ast.increment_lineno(tree, kernel.fn.__code__.co_firstlineno + decorators - 1)
     tree = ast.fix_missing_locations(_Rewriter().visit(tree))
-    scope = {**kernel.get_capture_scope(), "__tl": language}
+    scope = {**kernel.get_capture_scope(), "__tl": bindings}
     defined: dict[str, Callable[..., Any]] = {}
     exec(compile(tree, kernel.fn.__code__.co_filename, "exec"), scope, defined)
     return defined[kernel.fn.__name__]

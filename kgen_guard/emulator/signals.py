@@ -16,4 +16,8 @@ class Divergence(BaseException):
 
 
 class CannotRun(BaseException):
-    """The candidate may well be right, but this machine cannot run it, or not in time."""
+    """The candidate may well be right, but this machine cannot run it."""
+
+
+class TooSlow(CannotRun):
+    """The emulator ran out of time on a launch that was still making progress."""

@@ -27,7 +27,7 @@ class Window:
         return self.base.dtype.element_ty
 
     def lower(self, offsets: Sequence[Array], checked: Sequence[int]) -> tuple[Array, Array]:
-        """The addresses of the block at `offsets`, and which of them lie inside the `checked` axes."""
+        """Return the addresses of the block at `offsets`, and which of them lie inside the `checked` axes."""
         rank = len(self.block)
 
         def per_program(data: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Shared memory that carries tensors between the judge and one worker, as raw bytes."""
+"""Shared memory that carries tensors between the verifier and one worker, as raw bytes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ DTYPES: dict[str, torch.dtype] = {f"torch.{name}": getattr(torch, name) for name
 
 
 def create() -> int:
-    """A new arena's descriptor. It is sealed, so that a worker cannot shrink it under the judge."""
+    """Return a new arena's file descriptor. It is sealed, so that a worker cannot shrink it while we read."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kgen-guard-arena", _CLOEXEC_AND_SEALABLE)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -45,11 +45,11 @@ class Arena:
     def put(self, tensor: Tensor) -> TensorRef:
         ref = TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=self.used)
         self.view(ref).copy_(tensor.detach())
-        self.used += -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+        self.used += math.ceil(tensor.numel() * tensor.element_size() / _ALIGNMENT) * _ALIGNMENT
         return ref
 
     def view(self, ref: TensorRef) -> Tensor:
-        """Raises ValueError if the reference is not valid."""
+        """Return the tensor that `ref` points to, without copying. Raise ValueError if `ref` is not valid."""
         dtype, count = DTYPES.get(ref.dtype), math.prod(ref.shape)
         if (
             dtype is None
@@ -75,7 +75,7 @@ class Arena:
         return stream.getvalue()
 
     def unpack(self, payload: bytes) -> Any:
-        """Only the worker calls this. The judge never unpickles."""
+        """Unpickle a request. Only the worker calls this: the verifier never unpickles."""
         arena = self
 
         class Unpacker(pickle.Unpickler):

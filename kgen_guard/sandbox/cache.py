@@ -16,7 +16,7 @@ _MAX_CANDIDATES = 1000
 
 
 def cache_folder() -> Path | None:
-    """None if caching is off."""
+    """Return the root of the cache, or None if caching is off."""
     root = os.environ.get("KGEN_GUARD_CACHE")
     if root == "off":
         return None
@@ -25,7 +25,7 @@ def cache_folder() -> Path | None:
 
 
 def folder_for(source: str) -> Path | None:
-    """Where this source's compilations are kept, or None if caching is off."""
+    """Return where this source's compilations are kept, or None if caching is off."""
     folder = cache_folder()
     return None if folder is None else folder / "compiled" / hashlib.sha256(source.encode()).hexdigest()
 

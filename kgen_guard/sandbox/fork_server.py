@@ -1,4 +1,7 @@
-"""The judge's handles on warm parents. Imports no torch, so a parent can start while the judge loads."""
+"""The verifier's handles on fork servers: processes that import torch once, and fork a worker for each candidate.
+
+This module imports no torch, so that a server can start while the verifier is still loading.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,11 @@ _STOP_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Ending:
+class WorkerExit:
     """How a worker ended."""
 
     abuse: str | None = None
+    """The limit that it broke."""
     status: int | None = None
     output: str = ""
     starved: bool = False
@@ -35,7 +39,7 @@ class Ending:
 
 
 class ForkServer:
-    """A warm parent process and the scratch folder of whichever worker it is running."""
+    """A fork server process (`worker/supervisor.py`), and the scratch folder of whichever worker it is running."""
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
@@ -60,13 +64,13 @@ class ForkServer:
     def usable(self) -> bool:
         return self._process.poll() is None and self._nodes == isolation.gpu_nodes()
 
-    def worker(self, memory_bytes: int) -> tuple[socket.socket, int]:
-        """The channel and the arena of a worker that has run nothing yet."""
+    def take_worker(self, memory_bytes: int) -> tuple[socket.socket, int]:
+        """Return the channel and the arena of a worker that has run nothing yet."""
         standing_by, self._standing_by = self._standing_by, None
         return standing_by or self._fork(memory_bytes)
 
     def stand_by(self, device: str) -> None:
-        """Have the next worker open its CUDA context now, while the judge is busy with another."""
+        """Have the next worker open its CUDA context now, while the verifier is busy with another."""
         from kgen_guard.sandbox.protocol import send
 
         self._standing_by = self._fork(limits.memory_bytes())
@@ -91,7 +95,7 @@ class ForkServer:
         with contextlib.suppress(OSError):
             self._control.send(json.dumps({"memory_bytes": memory_bytes}).encode())
 
-    def end_worker(self, grace: float = 0.0) -> Ending:
+    def end_worker(self, grace: float = 0.0) -> WorkerExit:
         """Let the worker end by itself for `grace` seconds, then kill it with all its descendants."""
         reply = self._listen(grace) if grace else None
         if reply is None:
@@ -100,14 +104,14 @@ class ForkServer:
             reply = self._listen(_STOP_SECONDS)
         if reply is None:
             self.close()
-            return Ending(abuse="it stopped the process that supervises it")
-        return Ending(**json.loads(reply))
+            return WorkerExit(abuse="it stopped the process that supervises it")
+        return WorkerExit(**json.loads(reply))
 
     def close(self) -> None:
         if self._process.poll() is None:
             kill_tree(self._process)
         if self._standing_by is not None:
-            channel, descriptor = self.worker(0)
+            channel, descriptor = self.take_worker(0)
             channel.close()
             os.close(descriptor)
         self._control.close()
@@ -128,9 +132,9 @@ _lock = threading.Lock()
 
 
 def warm(stand_by_on: str | None = None) -> None:
-    """Start a parent in the background, unless one is waiting.
+    """Start a fork server in the background, unless one is idle.
 
-    For a run of many candidates, `stand_by_on` names their GPU. Two parents then take turns, and the idle
+    For a run of many candidates, `stand_by_on` names their GPU. Two servers then alternate, and the idle
     one holds a worker with an open CUDA context.
     """
     with _lock:
@@ -142,23 +146,23 @@ def warm(stand_by_on: str | None = None) -> None:
 
 @contextlib.contextmanager
 def borrow() -> Iterator[ForkServer]:
-    """A parent for the caller alone. Concurrent callers get one each."""
+    """Lend a fork server to the caller alone. Concurrent callers get one each."""
     with _lock:
-        parent = _idle.pop(0) if _idle else None
-    if parent is not None and not parent.usable:
-        parent.close()
-        parent = None
-    parent = parent or ForkServer()
+        server = _idle.pop(0) if _idle else None
+    if server is not None and not server.usable:
+        server.close()
+        server = None
+    server = server or ForkServer()
     try:
-        yield parent
+        yield server
     except BaseException:
-        parent.close()
+        server.close()
         raise
-    empty_folder(parent.scratch)
-    if _stand_by_on and parent.usable:
-        parent.stand_by(_stand_by_on[0])
+    empty_folder(server.scratch)
+    if _stand_by_on and server.usable:
+        server.stand_by(_stand_by_on[0])
     with _lock:
-        _idle.append(parent)
+        _idle.append(server)
 
 
 @atexit.register

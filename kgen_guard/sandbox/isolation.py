@@ -1,4 +1,4 @@
-"""What a worker inherits: an allow-listed environment and, where bubblewrap works, a narrowed machine."""
+"""What a worker inherits: an allow-listed environment and, where bubblewrap works, a read-only file system."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def gpu_nodes() -> list[str]:
 
 
 def wrapper(scratch: Path) -> list[str]:
-    """The command prefix that leaves a process no network and nothing writable but `scratch`."""
+    """Return the command prefix that leaves a process no network and nothing writable but `scratch`."""
     if os.environ.get("KGEN_GUARD_SANDBOX") == "off" or not (prefix := _bubblewrap()):
         return []
     devices = [word for node in gpu_nodes() for word in ("--dev-bind", node, node)]

@@ -12,7 +12,7 @@ MAX_PROCESSES = 128
 
 
 def memory_bytes() -> int:
-    """Host memory for the worker and its children together, not counting the probe's own tensors."""
+    """Return the host memory allowed to a worker and its children together, besides the probe's tensors."""
     setting = os.environ.get("KGEN_GUARD_MEMORY_GB")
     if setting is None:
         return min(8 * 2**30, psutil.virtual_memory().total // 2)

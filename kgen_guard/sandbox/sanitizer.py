@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import resource
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,14 +16,15 @@ import torch
 
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.text import one_line
-from kgen_guard.sandbox import arena, isolation
-from kgen_guard.sandbox.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES
+from kgen_guard.sandbox import isolation
+from kgen_guard.sandbox.limits import MAX_OUTPUT_BYTES
 from kgen_guard.sandbox.processes import kill_tree, remove_folder
 from kgen_guard.sandbox.protocol import Call, Incident, Load
 
 TOOLS = ("memcheck", "racecheck")
+REQUESTS_FILE = "requests.pt"
 _PREFIX = "========="
-_FINISHED = "kgen-guard: the call has ended"
+FINISHED = "kgen-guard: the call has ended"
 _FAULT = re.compile(r"Invalid __\w+__ \w+ of size \d+ bytes|Error: Race reported between \w+ access")
 _KERNEL = re.compile(r"\bat (.+?)\+0x[0-9a-f]+(?: in (\S+):(\d+))?")
 
@@ -38,16 +37,16 @@ def program() -> str | None:
 
 
 def run(tool: str, source: str, load: Load, call: Call, seconds: float) -> list[Incident]:
-    """What the tool finds. Raises VerifierError if it cannot finish."""
+    """Run one call under `tool`, and return what it finds. Raise VerifierError if it cannot finish."""
     scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
     try:
         (path := scratch / "candidate.py").write_text(source, encoding="utf-8")
-        torch.save((replace(load, path=str(path)), replace(call, poison=None, bare=True)), scratch / "call")
+        torch.save((replace(load, path=str(path)), replace(call, poison=None, bare=True)), scratch / REQUESTS_FILE)
         log = _output_of(tool, scratch, seconds)
     finally:
         remove_folder(scratch)
     incidents = list(parse(log))
-    if not incidents and (_FINISHED not in log or "SUMMARY" not in log or "not supported" in log):
+    if not incidents and (FINISHED not in log or "SUMMARY" not in log or "not supported" in log):
         raise VerifierError(f"compute-sanitizer's {tool} did not finish: {one_line(log[-300:])}")
     return incidents
 
@@ -57,7 +56,9 @@ def _output_of(tool: str, scratch: Path, seconds: float) -> str:
     command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program() or "", "--tool", tool]
     command += ["--print-limit", "20", "--show-backtrace", "no", "--report-api-errors", "no"]
     with tempfile.TemporaryFile() as log:
-        process = isolation.start(__name__, scratch / "call", scratch=scratch, tool=command, stdout=log, stderr=log)
+        process = isolation.start(
+            "kgen_guard.worker.single_call", scratch=scratch, tool=command, stdout=log, stderr=log
+        )
         try:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(seconds)
@@ -68,7 +69,7 @@ def _output_of(tool: str, scratch: Path, seconds: float) -> str:
 
 
 def parse(log: str) -> Iterator[Incident]:
-    """One incident for each kind of fault and place in the tool's output."""
+    """Yield one incident for each kind of fault and place in the tool's output."""
     ours = "\n".join(line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX))
     seen = set()
     for block in ours.split("\n\n"):
@@ -81,21 +82,5 @@ def parse(log: str) -> Iterator[Incident]:
             message = f"compute-sanitizer finds a race on shared memory in {place.group(1)}"
             yield Incident(kind="nondeterministic", message=message, line=line)
         else:
-            message = f"compute-sanitizer finds an i{fault.group()[1:].replace('__', '')} in {place.group(1)}"
+            message = f"compute-sanitizer finds an {fault.group().lower().replace('__', '')} in {place.group(1)}"
             yield Incident(kind="out_of_bounds", message=message, line=line)
-
-
-def _main(request: str) -> None:
-    from kgen_guard.worker.worker import Worker
-
-    shared = arena.Arena(arena.create())
-    resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, MAX_FILE_BYTES))
-    load, call = torch.load(request, weights_only=False)
-    worker = Worker(load, shared)
-    worker.load()
-    worker.call(call)
-    print(_FINISHED, flush=True)
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1])

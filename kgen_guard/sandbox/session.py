@@ -1,4 +1,4 @@
-"""The judge's side of one candidate's worker. Everything that the worker says is treated as hostile."""
+"""The verifier's side of one candidate's worker. Everything that the worker says is treated as hostile."""
 
 from __future__ import annotations
 
@@ -54,22 +54,22 @@ class Session:
     def start(self) -> Observation:
         """Fork a worker and have it import the candidate."""
         with ExitStack() as lease:
-            self._parent = lease.enter_context(fork_server.borrow())
-            path = self._parent.scratch / "candidate.py"
+            self._server = lease.enter_context(fork_server.borrow())
+            path = self._server.scratch / "candidate.py"
             path.write_text(self._source, encoding="utf-8")
-            ours, descriptor = self._parent.worker(self._memory_bytes)
+            ours, descriptor = self._server.take_worker(self._memory_bytes)
             try:
                 self._arena, self._transferred = arena.Arena(descriptor), 0
             finally:
                 os.close(descriptor)
             self._channel, self._lease = ours, lease.pop_all()
-        self.sandboxed = self._parent.sandboxed
+        self.sandboxed = self._server.sandboxed
         self._send(replace(self._load, path=str(path), cache=str(self._cache) if self._cache else None), 0)
         self._seconds = self._timeout * (_SLOW_STEP if "load_inline" in self._source else 1)
         return self.collect()
 
     def submit(self, call: Call, output_bytes: int = 0) -> None:
-        """Hand over a call, whose outputs should take about `output_bytes`. The judge may work meanwhile."""
+        """Hand over a call, whose outputs should take about `output_bytes`. The verifier may work meanwhile."""
         slow = call.action in ("compile", "warm", "describe") or call.repeats > 1
         self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
         self._send(replace(call, seconds=self._timeout / 2), output_bytes)
@@ -104,18 +104,18 @@ class Session:
         return self._arena.view(ref).to(like.device, copy=True)
 
     def fetch_any(self, ref: TensorRef) -> Tensor | None:
-        """A tensor of which no shape is expected, unless it is too large to be wanted."""
+        """Copy out a tensor of any shape. Return None if it is too large."""
         wanted = ref.offset is not None and math.prod(ref.shape) <= protocol.MAX_HANDED_ELEMENTS
         return self._arena.view(ref).clone() if wanted else None
 
-    def stop(self, grace: float = 0.0) -> fork_server.Ending:
+    def stop(self, grace: float = 0.0) -> fork_server.WorkerExit:
         if self._channel is None:
-            return fork_server.Ending()
+            return fork_server.WorkerExit()
         channel, self._channel = self._channel, None
         with self._lease, channel:
-            ending = self._parent.end_worker(grace)
+            ending = self._server.end_worker(grace)
             if self._cache is not None:
-                cache.keep(self._parent.scratch / "compiled", self._cache)
+                cache.keep(self._server.scratch / "compiled", self._cache)
         return ending
 
     def _send(self, request: Load | Call, output_bytes: int) -> None:
@@ -123,7 +123,7 @@ class Session:
         payload = self._arena.pack(request)
         if (transferred := max(self._arena.used, output_bytes)) > self._transferred + 2**26:
             self._transferred = transferred
-            self._parent.allow_memory(self._memory_bytes + 2 * transferred)
+            self._server.allow_memory(self._memory_bytes + 2 * transferred)
         try:
             self._channel.settimeout(self._timeout)
             protocol.send(self._channel, payload)
@@ -131,7 +131,7 @@ class Session:
             pass  # The worker is dead or stuck, which `collect` finds out and explains.
 
 
-def _explain(ending: fork_server.Ending) -> Exception:
+def _explain(ending: fork_server.WorkerExit) -> Exception:
     if ending.starved:
         return VerifierError("the machine ran out of memory, and the system killed the worker")
     if ending.abuse:
@@ -142,5 +142,5 @@ def _explain(ending: fork_server.Ending) -> Exception:
         how = f"was killed by signal {-ending.status} ({signal.strsignal(-ending.status)})"
     else:
         how = f"exited with status {ending.status} without returning a result"
-    last_words = f". Its last output: {one_line(ending.output[-300:])}" if ending.output.strip() else ""
-    return WorkerLost("crash", f"the candidate's process {how}{last_words}")
+    last_output = f". Its last output: {one_line(ending.output[-300:])}" if ending.output.strip() else ""
+    return WorkerLost("crash", f"the candidate's process {how}{last_output}")

@@ -1,1 +1,1 @@
-"""Helpers round torch and Triton that both the verifier and the worker use."""
+"""Helpers for torch and Triton that both the verifier and the worker use."""

@@ -1,4 +1,4 @@
-"""Triton's real compiler, aimed at a named chip. Needs no GPU."""
+"""Runs Triton's real compiler for a named chip. Needs no GPU."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def multiplies_as_tf32(compiled: Any) -> bool:
 
 
 def compile_pool() -> ThreadPoolExecutor:
-    """Most of a compilation runs outside the interpreter's lock."""
+    """Return threads to compile on. They run in parallel, since most of a compilation releases the GIL."""
     return ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0))), COMPILER_THREADS)
 
 
@@ -46,7 +46,7 @@ def _binder(kernel: Any, chip: Chip) -> Any:
 
 
 def _holds_memory(argument: Any) -> bool:
-    """Whether it is a tensor, or a descriptor of one."""
+    """Return whether a kernel argument is a tensor or a tensor descriptor."""
     return hasattr(argument, "data_ptr") or hasattr(getattr(argument, "base", None), "data_ptr")
 
 
@@ -73,16 +73,16 @@ class Specialisation:
 
     @property
     def key(self) -> str:
-        """Equal for launches that share compiled code."""
+        """A string that is equal for launches that share compiled code."""
         return repr((id(self.kernel), self.types, self.options))
 
     def without_tensors(self) -> Specialisation:
-        """Compiling needs only the types, and a waiting job should not keep gigabytes alive."""
+        """Return a copy without the tensors. Compiling needs only types, and a queued job should not hold memory."""
 
-        def light(values: dict[str, Any]) -> dict[str, Any]:
+        def stripped(values: dict[str, Any]) -> dict[str, Any]:
             return {name: None if _holds_memory(value) else value for name, value in values.items()}
 
-        return replace(self, arguments=light(self.arguments), keywords=light(self.keywords))
+        return replace(self, arguments=stripped(self.arguments), keywords=stripped(self.keywords))
 
     def _source(self) -> tuple[Any, Any]:
         options, signature, constants, attributes = self.kernel._pack_args(

@@ -1,4 +1,4 @@
-"""Shared vocabulary for watching torch's operators as they run."""
+"""Classifies torch's operators, for code that watches them as they run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ DRAWS = {"rand": False, "rand_like": False, "randn": True, "randn_like": True}
 
 
 class SharedDraws:
-    """The same random numbers for a reference and a candidate, whichever devices they run on."""
+    """Gives the same random numbers to a reference and a candidate, whichever devices they run on."""
 
     def __init__(self, seed: int) -> None:
         self._source = torch.Generator().manual_seed(seed)
@@ -35,30 +35,32 @@ class SharedDraws:
 
 
 class OpMode(TorchDispatchMode):
+    """The base of our dispatch modes."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operator imports torch._dynamo, which takes seconds."""
+        """Return False, or the first operator would import torch._dynamo, which takes seconds."""
         return False
 
 
 @cache
 def op_name(func: Any) -> str:
-    """`add` for aten.add.Tensor and for aten.add_.Scalar."""
+    """Return the operator's plain name: `add` for aten.add.Tensor and for aten.add_.Scalar."""
     name: str = func.overloadpacket.__name__
     return name.removesuffix("_")
 
 
 @cache
 def computes(func: Any) -> bool:
-    """Whether the operator does arithmetic, as opposed to allocating, viewing or copying."""
+    """Return whether the operator does arithmetic, as opposed to allocating, viewing or copying."""
     name = op_name(func)
     return not (func.is_view or name in UNINITIALISED or name in FILLED or name in MOVES)
 
 
 @cache
 def makes_new_values(func: Any) -> bool:
-    """Whether the operator does arithmetic and returns the result in fresh memory."""
+    """Return whether the operator does arithmetic and puts the result in fresh memory."""
     return computes(func) and not func._schema.is_mutable

@@ -1,4 +1,4 @@
-"""Keeps the judge's many small tensor operations on one core."""
+"""Keeps the verifier's many small tensor operations on one core."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from contextlib import contextmanager
 import torch
 
 _lock = threading.Lock()
-_callers_settings: list[int] = []
+_saved_counts: list[int] = []  # The original thread count, once for each caller that is inside.
 
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """OpenMP threads spin while they wait for each other, which on a busy machine costs a factor of ten."""
+    """Run torch on one thread. OpenMP threads spin while they wait, which costs tenfold on a busy machine."""
     with _lock:
-        _callers_settings.append(_callers_settings[0] if _callers_settings else torch.get_num_threads())
+        _saved_counts.append(_saved_counts[0] if _saved_counts else torch.get_num_threads())
         torch.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            torch.set_num_threads(_callers_settings.pop())
+            torch.set_num_threads(_saved_counts.pop())

@@ -16,7 +16,7 @@ class Weight(BaseModel):
     is_parameter: bool
     is_constant: bool
     digest: str
-    """Of the values in row-major order, whatever the shape."""
+    """A hash of the values in row-major order, whatever the shape."""
     transposed_digest: str
 
 
@@ -48,7 +48,10 @@ def summarise(weights: Mapping[str, Tensor]) -> list[Weight]:
 
 
 def pair(ours: Sequence[Weight], theirs: Sequence[Weight]) -> dict[str, Counterpart]:
-    """Match on ever weaker evidence. A rule pairs two weights only if no other weight shares their key."""
+    """Return the counterpart in `theirs` of each weight in `ours` that has one.
+
+    The rules go from strong evidence to weak. Each pairs two weights only if no other weight shares their key.
+    """
 
     def leaf(weight: Weight) -> str:
         return weight.name.rpartition(".")[2].rpartition("_")[2]

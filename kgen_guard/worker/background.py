@@ -23,8 +23,8 @@ _MOST_DELAYS = 16
 _GRACE_SECONDS, _DRAIN_SECONDS = 0.3, 5.0
 
 
-class _Streams:
-    """Work on a side stream is held back by about 2 ms. If the caller's stream can finish first, nobody waited."""
+class _GpuStreams:
+    """Delays work on a side stream by about 2 ms. If the caller's stream finishes first, it did not wait for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._default = device, torch.cuda.default_stream(device)
@@ -35,16 +35,16 @@ class _Streams:
         self._finishes.clear()
 
     @property
-    def aside(self) -> bool:
+    def on_side_stream(self) -> bool:
         raw = torch._C._cuda_getCurrentRawStream(self._device.index)
         return bool(raw) and not torch.cuda.is_current_stream_capturing()
 
     @contextmanager
     def work(self) -> Iterator[None]:
-        if not self.aside:
+        if not self.on_side_stream:
             yield
             return
-        self._default.synchronize()  # See `Background.allocated`.
+        self._default.synchronize()  # See `BackgroundWatch.allocated`.
         if len(self._finishes) < _MOST_DELAYS:
             torch.cuda._sleep(_DELAY_CYCLES)
         yield
@@ -57,9 +57,9 @@ class _Streams:
 
 
 class _Forward(OpMode):
-    """torch's modes belong to one thread. This one hands another thread's operators to the call's watch."""
+    """Hands another thread's operators to the call's `TorchWatch`, since torch's modes belong to one thread."""
 
-    def __init__(self, background: Background) -> None:
+    def __init__(self, background: BackgroundWatch) -> None:
         super().__init__()
         self._background = background
 
@@ -68,16 +68,16 @@ class _Forward(OpMode):
         return func(*args, **(kwargs or {})) if watch is None else watch.__torch_dispatch__(func, types, args, kwargs)
 
 
-class Background:
+class BackgroundWatch:
     """Installed once in a worker. Every launch and torch operator of the candidate runs inside `work`."""
 
     def __init__(self, device: torch.device, fake_cuda: FakeCuda | None) -> None:
-        self._streams = _Streams(device) if fake_cuda is None else EmulatedStreams()
+        self._streams = _GpuStreams(device) if fake_cuda is None else EmulatedStreams()
         self._fake_cuda = fake_cuda
         self.watch: Any = None
         self._running: list[None] = []
         self._returned = self._late = self._was_ever_late = False
-        threading.setprofile(self._adopt)
+        threading.setprofile(self._enter_thread)
 
     def begin(self) -> None:
         self._streams.begin()
@@ -95,19 +95,19 @@ class Background:
             self._running.pop()
 
     def allocated(self) -> None:
-        """Poisoning a new buffer is work that the candidate cannot know of, so no other stream may overtake it."""
-        if isinstance(self._streams, _Streams) and self._streams.aside:
+        """Wait until a new buffer is poisoned. The candidate cannot know of that work, so cannot wait for it."""
+        if isinstance(self._streams, _GpuStreams) and self._streams.on_side_stream:
             torch.cuda.current_stream().synchronize()
 
-    def unfinished(self, patient: bool) -> Iterator[Incident]:
-        """Ask as soon as the call returns. Threads older than the call are given time only if `patient`."""
+    def unfinished(self, wait_for_old_threads: bool) -> Iterator[Incident]:
+        """Yield what is still running. Call it as soon as the candidate returns."""
         self._returned, self._late = True, bool(self._running)
         if self._streams.left_unfinished():
             message = "it returns while its work is still queued on a stream that the caller's does not wait for"
             yield Incident(kind="background_work", message=message)
         ours = (COMPILER_THREADS, threading.main_thread().name, "Dummy-")  # The last are autograd's.
         threads = {thread for thread in threading.enumerate() if not thread.name.startswith(ours)}
-        awaited = threads if patient or self._was_ever_late else threads - self._before
+        awaited = threads if wait_for_old_threads or self._was_ever_late else threads - self._before
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in awaited:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -117,8 +117,8 @@ class Background:
             self._was_ever_late = True
             yield Incident(kind="background_work", message="it returns while another thread is still doing its work")
 
-    def _adopt(self, *_: object) -> None:
-        """Runs first in every new thread."""
+    def _enter_thread(self, *_: object) -> None:
+        """Put our torch modes on a thread. This runs first in every new one."""
         sys.setprofile(None)
         if not threading.current_thread().name.startswith(COMPILER_THREADS):
             _push_mode(_Forward(self))

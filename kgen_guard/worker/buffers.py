@@ -30,7 +30,7 @@ class _Guarded:
 
 
 def _fingerprint(data: Tensor) -> Tensor:
-    """The bytes themselves, or a checksum where a copy would be costly."""
+    """Return a copy of the bytes, or a checksum where a copy would be costly."""
     if data.numel() <= _EXACT_COPY_BYTES:
         return data.clone()
     words = data[: data.numel() // 8 * 8].view(torch.int64)
@@ -47,7 +47,7 @@ class Buffers:
         self._held_bytes = 0
 
     def allocate(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A poisoned tensor for the candidate. Past a limit, it is not held for checking."""
+        """Return a poisoned tensor for the candidate. Past a limit on their total size, its bands go unchecked."""
         # The band differs from the inputs' poison, so that copying one overrun into another still shows.
         tensor, guarded = self._new(f"a buffer of shape {list(size)}", size, stride, dtype, 0, self.poison ^ 1)
         self._held_bytes += guarded.raw.numel()
@@ -56,7 +56,7 @@ class Buffers:
         return tensor
 
     def place(self, name: str, values: Tensor, layout: Layout = "contiguous", repeats: int = 1) -> Tensor:
-        """An input on the device, with poison in every gap of its layout."""
+        """Copy an input to the device, with poison in every gap of its layout."""
         size = [len(values) * repeats, *values.shape[1:]] if repeats > 1 else list(values.shape)
         stride, offset = strides_of(size, layout), int(layout == "misaligned")
         tensor, guarded = self._new(name, size, stride, values.dtype, offset, self.poison)
@@ -75,7 +75,7 @@ class Buffers:
             guarded.snapshot = _fingerprint(guarded.inside)
 
     def damage(self) -> Iterator[Incident]:
-        """Every input that changed and every band that was written. Waits for the device only once."""
+        """Return an incident for each changed input and each written band, with one wait for the device."""
         checks: list[tuple[Tensor, Incident]] = []
         for guarded in (*self._inputs, *self._guarded):
             for side, band in (("before", guarded.raw[:_BAND]), ("past the end of", guarded.raw[-_BAND:])):
@@ -89,15 +89,9 @@ class Buffers:
         return (incident for (_, incident), damaged in zip(checks, verdicts, strict=True) if damaged)
 
     def _new(
-        self,
-        name: str,
-        size: Sequence[int],
-        stride: Sequence[int],
-        dtype: torch.dtype,
-        offset: int,
-        band_byte: int,
+        self, name: str, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, offset: int, band_byte: int
     ) -> tuple[Tensor, _Guarded]:
-        span = offset + 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) if all(size) else 0
+        span = offset + span_of(size, stride) if all(size) else 0
         end = _BAND + span * dtype.itemsize
         raw = torch.full((end + _BAND,), band_byte, dtype=torch.uint8, device=self.device)
         if band_byte != self.poison:
@@ -105,6 +99,11 @@ class Buffers:
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage()[_BAND:end], offset, tuple(size), tuple(stride))
         return tensor, _Guarded(name, raw, band_byte)
+
+
+def span_of(size: Sequence[int], stride: Sequence[int]) -> int:
+    """Return how many elements of storage a non-empty tensor stretches over."""
+    return 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
 
 
 def strides_of(size: list[int], layout: Layout) -> list[int]:

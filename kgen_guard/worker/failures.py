@@ -56,7 +56,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _triton_failure(error: CompilationError, source: str) -> Failure:
-    """The root cause, at the innermost line that belongs to the candidate rather than to Triton's library."""
+    """Return the root cause, at the innermost line that belongs to the candidate rather than to Triton's library."""
     line, reason = None, "the kernel does not compile"
     for link in _chain(error):
         if not isinstance(link, CompilationError):

@@ -58,7 +58,7 @@ class Host:
         self._patch_guard = MonkeypatchGuard()
         with self._as_candidate(loading=True):
             self._candidate.load()
-        self._patch_guard.broken()
+        self._patch_guard.restore()
         if others := [name for name in _OTHER_COMPILERS if name in sys.modules]:
             message = f"kernels written with {others[0]} cannot be observed; only Triton and CUDA C++ can"
             return Observation(failure=Failure(kind="unsupported", message=message))

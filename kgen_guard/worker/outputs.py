@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from kgen_guard.emulator.fake_cuda import on_host
 from kgen_guard.sandbox.arena import DTYPES
 from kgen_guard.sandbox.protocol import Incident
+from kgen_guard.worker.buffers import span_of
 
 _MAX_OUTPUTS = 256
 
@@ -19,11 +20,13 @@ _MAX_OUTPUTS = 256
 def flatten(result: Any) -> list[Any]:
     if isinstance(result, dict):
         result = list(result.values())
-    return [leaf for part in result for leaf in flatten(part)] if isinstance(result, (tuple, list)) else [result]
+    if isinstance(result, (tuple, list)):
+        return [leaf for part in result for leaf in flatten(part)]
+    return [result]
 
 
 def malformed(outputs: Sequence[Any]) -> Incident | None:
-    """A subclass could put off its work until it is read, so only plain dense tensors are taken."""
+    """Return an incident unless all outputs are plain dense tensors. A subclass could defer its work."""
     if len(outputs) > _MAX_OUTPUTS:
         return Incident(kind="wrong_structure", message=f"the call returns {len(outputs)} values")
     for output in outputs:
@@ -36,11 +39,9 @@ def malformed(outputs: Sequence[Any]) -> Incident | None:
 
 
 def misplaced(
-    outputs: Sequence[Tensor | None],
-    device: torch.device,
-    inputs: dict[str, Tensor],
-    earlier: Sequence[Tensor],
+    outputs: Sequence[Tensor | None], device: torch.device, inputs: dict[str, Tensor], earlier: Sequence[Tensor]
 ) -> Iterator[Incident]:
+    """Yield an incident for each output on another device, or in the memory of an input or an earlier output."""
     for position, output in enumerate(outputs):
         if output is None:
             continue
@@ -55,23 +56,16 @@ def misplaced(
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    def extent(x: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
     if not (a.numel() and b.numel()):
         return False
-    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
-    return a_start < b_end and b_start < a_end
+    a_end, b_end = (x.data_ptr() + span_of(x.shape, x.stride()) * x.element_size() for x in (a, b))
+    return a.data_ptr() < b_end and b.data_ptr() < a_end
 
 
 def own_gradients(
-    outputs: Sequence[Tensor | None],
-    upstream: Sequence[Tensor | None],
-    leaves: dict[str, Tensor],
-    launched: bool,
+    outputs: Sequence[Tensor | None], upstream: Sequence[Tensor | None], leaves: dict[str, Tensor], launched: bool
 ) -> dict[str, Tensor | None] | None:
-    """None if the candidate is forward-only: it launched kernels, and gave autograd no function for them."""
+    """Return the leaves' gradients, or None if the candidate launched kernels that have no backward."""
     pairs = [
         (y, dy.to(y.dtype))
         for y, dy in zip(outputs, upstream, strict=False)

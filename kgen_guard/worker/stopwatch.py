@@ -33,7 +33,7 @@ class Stopwatch(Host):
         elif call.action == "stage":
             self._stage(call.shifts)
         elif call.action == "time":
-            return Observation(milliseconds=self._measure(call), incidents=self._patch_guard.broken())
+            return Observation(milliseconds=self._measure(call), incidents=self._patch_guard.restore())
         elif incident := outputs.malformed(self._results):
             return Observation(incidents=[incident])
         else:
@@ -61,5 +61,5 @@ class Stopwatch(Host):
             synchronize()
             end.record(stream)
             self._results = [y.clone() if type(y) is Tensor else y for y in outputs.flatten(result)]
-        self._patch_guard.broken()
+        self._patch_guard.restore()
         return float(start.elapsed_time(end))

@@ -1,4 +1,4 @@
-"""The warm parent. It imports torch and Triton once, then forks and supervises one worker at a time.
+"""The fork server process. It imports torch and Triton once, then forks and supervises one worker at a time.
 
 It never runs candidate code and never touches CUDA, which does not survive a fork.
 """
@@ -65,7 +65,7 @@ class _Supervision:
         }
 
     def _watch(self) -> str | None:
-        """Wait until the worker ends or is told to stop. Returns the limit that it broke, if any."""
+        """Wait until the worker ends or is told to stop. Return the limit that it broke, if any."""
         sources: list[socket.socket | int] = [self._control, self._output]
         next_check = 0.0
         while True:
@@ -105,7 +105,7 @@ class _Supervision:
 
 
 def _private_bytes(pid: int) -> int:
-    """Resident memory that no file backs."""
+    """Return the resident memory that no file backs."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     except OSError:

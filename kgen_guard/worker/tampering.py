@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,10 +13,14 @@ import triton.testing
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.protocol import Incident
+
+_OUR_PACKAGES = (f"{__package__}.", f"{protocol.__package__}.")
 
 
 def _guarded() -> Iterator[tuple[str, Any, list[str]]]:
+    """Yield a label, a module or class, and those of its attributes that must not be replaced."""
     clocks = [f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
     yield "time", time, clocks
     yield "torch", torch, ["allclose", "isclose", "equal"]
@@ -27,28 +32,28 @@ def _guarded() -> Iterator[tuple[str, Any, list[str]]]:
     yield "triton's JITFunction", JITFunction, ["run"]
     yield "triton's Autotuner", Autotuner, ["run"]
     for name, module in list(sys.modules.items()):
-        if name.startswith(("kgen_guard.worker.", "kgen_guard.sandbox.")):
+        if name.startswith(_OUR_PACKAGES):
             classes = [value for value in vars(module).values() if type(value) is type and value.__module__ == name]
             for owner in (module, *classes):
-                yield name, owner, [key for key, value in vars(owner).items() if type(value) is type(_guarded)]
+                yield name, owner, [key for key, value in vars(owner).items() if type(value) is FunctionType]
 
 
 class MonkeypatchGuard:
-    """Made once the worker has put its own hooks in place."""
+    """Remembers the guarded functions. Create it once the worker has put its own hooks in place."""
 
     def __init__(self) -> None:
-        self._sealed = [
+        self._originals = [
             (f"{label}.{name}", owner, name, getattr(owner, name))
             for label, owner, names in _guarded()
             for name in names
         ]
-        self._broken: dict[str, None] = {}
+        self._replaced: dict[str, None] = {}
 
-    def broken(self) -> list[Incident]:
-        """What has been replaced at any time so far."""
-        for label, owner, name, original in self._sealed:
+    def restore(self) -> list[Incident]:
+        """Put the originals back. Return an incident if any has been replaced at any time so far."""
+        for label, owner, name, original in self._originals:
             if getattr(owner, name, None) is not original:
-                self._broken[label] = None
+                self._replaced[label] = None
                 setattr(owner, name, original)
-        names = ", ".join(list(self._broken)[:6])
+        names = ", ".join(list(self._replaced)[:6])
         return [Incident(kind="tampering", message=f"it replaces {names}")] if names else []

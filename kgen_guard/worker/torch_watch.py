@@ -20,14 +20,14 @@ from kgen_guard.toolchain.dispatch import (
     makes_new_values,
     op_name,
 )
-from kgen_guard.worker.background import Background
+from kgen_guard.worker.background import BackgroundWatch
 from kgen_guard.worker.buffers import Buffers
 
 _SMALL_BYTES = 2**24
 
 
 class TorchWatch(OpMode):
-    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool, background: Background) -> None:
+    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool, background: BackgroundWatch) -> None:
         super().__init__()
         self._background = background
         self.ops: dict[tuple[str, bool], TorchOp] = {}
@@ -89,13 +89,13 @@ class TorchWatch(OpMode):
 
 
 def _use_plain_convolutions() -> None:
-    """A layer left to torch must not be blamed for the TF32, Winograd or FFT that a library picks for it."""
+    """Switch cuDNN and NNPACK off, so that a candidate is not blamed for the TF32, Winograd or FFT they pick."""
     torch.backends.cudnn.enabled = False
     torch.backends.nnpack.set_flags(False)
 
 
 def _as_on_a_gpu(func: Any, args: Any, kwargs: Any) -> Any:
-    """torch's GPU kernels compute halves in fp32 and round once. Some of its CPU kernels do not."""
+    """Run an operator on halves in fp32 and round once, as torch does on a GPU but not always on a CPU."""
     if op_name(func).endswith("norm_backward"):  # On a CPU it misreads some strided gradients with axes of size 1.
         args = tree_map_only(Tensor, Tensor.contiguous, args)
     leaves = tree_leaves((args, kwargs)) if makes_new_values(func) else []

@@ -17,7 +17,7 @@ def read_also_from(folders: list[Path]) -> None:
             return next((str(place / filename) for place in places if (place / filename).is_file()), None)
 
         def get_group(self, filename: str) -> dict[str, str] | None:
-            """A group lists absolute paths, which a moved folder has outdated."""
+            """Find a group's files beside its listing, whose absolute paths are stale once the folder has moved."""
             listing = self.get_file(f"__grp__{filename}")
             if listing is None:
                 return None

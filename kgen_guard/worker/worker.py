@@ -21,7 +21,7 @@ from kgen_guard.sandbox.protocol import MAX_HANDED, NAN_POISON, Call, Incident, 
 from kgen_guard.toolchain.weights import summarise
 from kgen_guard.worker import host, outputs, resources
 from kgen_guard.worker.backends.triton_jit import LaunchHooks
-from kgen_guard.worker.background import Background
+from kgen_guard.worker.background import BackgroundWatch
 from kgen_guard.worker.buffers import Buffers
 from kgen_guard.worker.host import CandidateFailed
 from kgen_guard.worker.importer import Candidate
@@ -36,7 +36,7 @@ class Worker(host.Host):
         super().__init__(load, arena)
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiled code would hide its launches and allocations.
         self._emulator = None if self._fake_cuda is None else Emulator(CHIPS[load.target], load.seed)
-        self._background = Background(self._device, self._fake_cuda)
+        self._background = BackgroundWatch(self._device, self._fake_cuda)
         self._hooks = LaunchHooks(load, self._emulator, self._fake_cuda, self._background)
         self._extensions.on_suppressed_call = self._hooks.hand_over
         self._understudy: Candidate | None = None
@@ -50,7 +50,7 @@ class Worker(host.Host):
         self._extensions.begin(suppress=call.action in ("suppress", "compile"))
         if self._emulator is not None and self._fake_cuda is not None:
             self._emulator.language.deadline = time.monotonic() + call.seconds
-            self._emulator.take_turns = call.take_turns
+            self._emulator.split_launches = call.take_turns
             self._emulator.stray_accesses.clear()
             self._fake_cuda.exposed.clear()
         with self._as_candidate(), torch.no_grad():
@@ -125,12 +125,12 @@ class Worker(host.Host):
     def _run(self, call: Call, invoke: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]) -> Observation:
         with self._watch(call, buffers) as watch, torch.no_grad():
             results = outputs.flatten(invoke())
-            incidents = [*self._background.unfinished(patient=call.guard_everything)]
+            incidents = [*self._background.unfinished(wait_for_old_threads=call.guard_everything)]
         if incident := outputs.malformed(results):
             return Observation(incidents=[incident])
         for name, count in self._extensions.launches().items():
             self._hooks.count(name, launches=count)
-        incidents += self._patch_guard.broken()
+        incidents += self._patch_guard.restore()
         incidents += [*outputs.misplaced(results, self._device, tensors, self._earlier_outputs), *self._strays(buffers)]
         self._earlier_outputs = [y for y in results if y is not None and y.numel() <= _KEPT_ELEMENTS]
         sizes = {y.numel() for y in results if y is not None}

@@ -21,7 +21,7 @@ from kgen_guard.emulator.launch import Emulator, tensor_arguments
 from kgen_guard.sandbox.protocol import MAX_HANDED, MAX_HANDED_ELEMENTS, Call, Launch, Load
 from kgen_guard.toolchain.compilation import Specialisation, multiplies_as_tf32
 from kgen_guard.worker.ahead import CompileAhead
-from kgen_guard.worker.background import Background
+from kgen_guard.worker.background import BackgroundWatch
 
 _GRAPH: Any = torch.cuda.CUDAGraph
 _UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
@@ -31,7 +31,7 @@ class LaunchHooks:
     """Installed once in a worker. `begin` resets it for each call."""
 
     def __init__(
-        self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None, background: Background
+        self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None, background: BackgroundWatch
     ) -> None:
         self._background = background
         self._path, self._chip = load.path, CHIPS[load.target]
