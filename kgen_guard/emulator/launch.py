@@ -28,6 +28,8 @@ _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
 _FEWEST_GROUPS = 8
 _ONE_AT_A_TIME = threading.Lock()
+_ACCEPTED: set[tuple[Chip, str]] = set()
+"""The launches that the compiler's front end has accepted, for any emulator of this process."""
 
 
 class Emulator:
@@ -78,9 +80,10 @@ class Emulator:
     def _check_once(self, launch: Specialisation) -> None:
         """Run the compiler's front end on each new signature, since the interpreter accepts much that it rejects."""
         key = repr((id(launch.kernel), [kind for kind, _ in launch.types], launch.options))
-        if key not in self._checked:
+        if key not in self._checked and (self.chip, launch.key) not in _ACCEPTED:
             launch.check()
-            self._checked.add(key)
+            _ACCEPTED.add((self.chip, launch.key))
+        self._checked.add(key)
 
     def _run(self, launch: Specialisation) -> None:
         body = self.language.function(launch.kernel)
