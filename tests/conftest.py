@@ -9,8 +9,14 @@ import pytest
 # Set before torch and NumPy load. Their threads spin while they wait, which takes the core of another test process.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
+# xdist hands out whole files. The longest go first, so that no core is left idle at the end.
+LONGEST_FILES = ("test_native_selfcheck.py", "test_controls.py", "test_zoo.py")
+
 
 def pytest_collection_modifyitems(items):
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name not in LONGEST_FILES, item.path not in slow_files))
+
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu:
         import torch
