@@ -1,37 +1,83 @@
-"""What a gate is."""
+"""The base class of all gates, and the probe choices and hints that several share."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from kgen_guard.core.records import Finding, Probe
+import torch
+
+from kgen_guard.core.records import Finding, Layout, Pattern, Probe
+from kgen_guard.ops.base import VoidProbe
 from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import Evidence, Note, NotRun, ProbeFailed, Score
+from kgen_guard.probing.results import ProbeResult
+
+VALUE_PATTERNS: tuple[Pattern, ...] = (
+    "own", "negative", "positive", "large", "shifted", "small", "zero", "sparse", "spiky", "huge",
+)  # fmt: skip
+LAYOUTS: tuple[Layout, ...] = ("transposed", "sliced", "strided", "expanded", "misaligned")
 
 
 class Gate(ABC):
-    """A gate picks probes and judges each on its own, so that any one of them can be replayed."""
+    """Picks probes and judges each on its own, so that any one of them can be replayed.
+
+    A gate's docstring lists its probes, and `kgen-guard gates` prints it.
+    """
 
     id: str
     title: str
     contract: str
+    """What a kernel that passes does, in the words that prompts use."""
     not_applicable = "no probe applies"
     """The reason for skipping, if the gate has no probes for an op."""
+    cost: float = math.inf
+    """Gates run in order of cost. Those that reuse the base probe's compiled code are the cheapest."""
+    compile_ahead = True
+    """Whether, on a GPU, what its probes launch is compiled in the background before the gate runs."""
 
     @property
     def explanation(self) -> str:
         return inspect.cleandoc(self.__doc__ or "")
 
     @abstractmethod
-    def probes(self, context: ProbeContext) -> Iterator[Probe]: ...
+    def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        """Yield the probes to run, usually as changes to `context.base`."""
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+        """Run one probe, and yield findings, scores and notes. By default it is compared with the oracle."""
         return context.check(probe)
 
-    def hint(self, context: ProbeContext, found: Finding) -> str | None:
-        """What it suggests that the base probe passes and this finding's probe fails."""
+    def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
+        """Return a likely cause of `found`, given that `probe` fails and the base probe passes."""
         return None
+
+    def run(self, context: ProbeContext, probe: Probe) -> ProbeResult:
+        """Judge one probe, and return all that came of it, however it ended."""
+        result, own = ProbeResult(), []
+        try:
+            for evidence in self.judge(context, probe):
+                if isinstance(evidence, Score):
+                    result.scores.append(evidence.value)
+                elif isinstance(evidence, Note):
+                    result.notes.append(evidence.text)
+                elif evidence.gate:
+                    result.routed.append(evidence)
+                else:
+                    own.append(evidence)
+            result.findings = own
+        except ProbeFailed as failed:
+            result.findings = [failed.finding]
+        except VoidProbe as void:
+            result.void = str(void)
+        except torch.OutOfMemoryError:
+            result.void = "the GPU has no room for the float64 oracle at this size"
+        except NotRun as error:
+            result.not_run = NotRun(str(error), error.code)  # Without the traceback, which holds tensors.
+        result.routed += context.take_violations()
+        return result
 
 
 _PATTERN_HINTS = {
@@ -51,12 +97,13 @@ _CONSTRAINED_HINT = (
 
 
 def pattern_hint(context: ProbeContext, found: Finding) -> str | None:
-    probe = found.probe
+    """Return what the value pattern of a failing probe suggests."""
+    probe, signature = found.probe, context.op.signature
     if probe is None or probe.pattern == context.base.pattern:
         return None
-    if probe.target and probe.target not in context.op.unconstrained() and not context.op.is_module:
+    if probe.target and probe.target not in signature.unconstrained and context.op.contract.declared_ranges:
         return _CONSTRAINED_HINT.format(probe.target)
-    if len(context.op.unconstrained()) != len(context.op.operands()):
+    if signature.unconstrained != signature.floating:
         return None
     if probe.pattern == "shifted" and found.kind == "wrong_values" and context.reduced_axes:
         return "It loses digits on input with a large mean, as E[x^2] - E[x]^2 does, or a maximum starts at 0."

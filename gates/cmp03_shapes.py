@@ -3,12 +3,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kgen_guard.core.records import Finding, Pattern, Probe
-from kgen_guard.gates.base import Gate, assumes_contiguous
+from kgen_guard.gates.base import LAYOUTS, Gate, assumes_contiguous
 from kgen_guard.ops.base import VoidProbe
 from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun
-from kgen_guard.verifier.fuzzing import LAYOUTS
+from kgen_guard.probing.evidence import Evidence, NotRun
 
 _ONE_SIGNED: tuple[Pattern, ...] = ("shifted", "positive")
 _AROUND_TILES = (65, 127)
@@ -24,6 +23,7 @@ class Shapes(Gate):
     id = "CMP-03"
     title = "shapes"
     contract = "right at every valid size and memory layout"
+    cost = 7
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         op, base = context.op, context.base
@@ -43,25 +43,19 @@ class Shapes(Gate):
         for changes in op.usual:
             yield from context.resized(changes, dtype=op.fastest_dtype)
         if not context.settings.emulated:
-            yield from (vast.but(seed=base.seed, pattern=base.pattern) for vast in op.int64_offset)
+            yield from (huge.but(seed=base.seed, pattern=base.pattern) for huge in op.int64_offset)
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
-        if probe.repeats == 1:
-            findings = context.check(probe)
-            # If the values fail at a friendly size too, the fault is not one of shapes, and CMP-01 has it.
-            one_signed = findings and probe.pattern in _ONE_SIGNED and context.base_passes
-            return [] if one_signed and context.fails(probe.but(sizes=context.base.sizes)) else findings
-        if context.settings.emulated:
-            raise NotRun("only a GPU can run a probe of this size")
-        inputs = sum(x.numel() * x.element_size() for x in context.case(probe).floating.values())
-        with gpu_memory.my_turn(context.settings):
-            if not gpu_memory.has_room(context.settings, 3 * inputs * probe.repeats):
-                raise VoidProbe(f"the GPU has no room for {probe.describe()}")
-            return context.check(probe)
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+        if probe.repeats > 1:
+            yield from _at_int64_offsets(context, probe)
+            return
+        for evidence in context.check(probe):
+            one_signed = isinstance(evidence, Finding) and probe.pattern in _ONE_SIGNED and context.base_passes
+            # If the values fail at the base size too, the fault is not one of shapes, and CMP-01 reports it.
+            if not (one_signed and context.fails(probe.but(sizes=context.base.sizes))):
+                yield evidence
 
-    def hint(self, context: ProbeContext, found: Finding) -> str | None:
-        probe = found.probe
-        assert probe is not None
+    def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
         if probe.repeats > 1:
             return "It fails only at a vast size: offsets must be int64, and grid axes 1 and 2 end at 65,535."
         if probe.pattern in _ONE_SIGNED and context.passes(probe.but(pattern=context.base.pattern)):
@@ -82,3 +76,14 @@ class Shapes(Gate):
             return f"It fails at sizes that no tile divides. {advice}"
         (name,) = suspects
         return f"It fails when {name} is {probe.sizes[name]}. {advice}"
+
+
+def _at_int64_offsets(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+    """Check a probe whose batch is repeated to gigabytes, if the GPU has room for it."""
+    if context.settings.emulated:
+        raise NotRun("only a GPU can run a probe of this size", "unsupported")
+    inputs = sum(x.numel() * x.element_size() for x in context.case(probe).floating.values())
+    with gpu_memory.exclusive(context.settings):
+        if not gpu_memory.has_room(context.settings, 3 * inputs * probe.repeats):
+            raise VoidProbe(f"the GPU has no room for {probe.describe()}")
+        yield from context.check(probe)

@@ -7,24 +7,25 @@ from typing import Any
 
 from torch import Tensor
 
-from kgen_guard.core.records import Finding, Probe
+from kgen_guard.core.records import Probe
 from kgen_guard.core.text import one_line
 from kgen_guard.gates.base import Gate
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun, finding
+from kgen_guard.probing.evidence import Evidence, NotRun, finding
 
 
 class CustomGate(Gate):
-    """Give it an `id`, and override `check`, `vary` or both. It runs in the verifier's process."""
+    """A gate of your own: give it an `id`, and override `check`, `vary` or both. It runs outside the worker."""
 
     title = contract = "custom"
+    compile_ahead = False
 
     def vary(self, base: Probe) -> Iterable[Probe]:
-        """The probes to run, such as `base.but(dtype="bf16")`. `base` is small, with signed values."""
+        """Return the probes to run, such as `base.but(dtype="bf16")`. `base` is small, with signed values."""
         return [base]
 
     def check(self, inputs: dict[str, Any], outputs: dict[str, Tensor | None]) -> str | None:
-        """What is wrong with one call, or None. Unless this is overridden, outputs are held against the oracle."""
+        """Return what is wrong with one call, or None. If this is not overridden, the oracle judges the outputs."""
         return None
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
@@ -36,9 +37,10 @@ class CustomGate(Gate):
             raise self._broken("vary", error) from None
         return iter(chosen)
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         if type(self).check is CustomGate.check:
-            return context.check(probe)
+            yield from context.check(probe)
+            return
         run = context.observe(probe)
         case = run.case.mapped(Tensor.clone)  # The original is cached, and shared with every other gate.
         try:
@@ -49,7 +51,8 @@ class CustomGate(Gate):
             message = str(error) or f"an assertion of {type(self).__name__} fails"
         except Exception as error:
             raise self._broken("check", error) from None
-        return [finding("custom", message, probe)] if message else []
+        if message:
+            yield finding("custom", message, probe)
 
     def _broken(self, method: str, error: Exception) -> NotRun:
-        return NotRun(one_line(f"{type(self).__name__}.{method} raises {type(error).__name__}: {error}"))
+        return NotRun(one_line(f"{type(self).__name__}.{method} raises {type(error).__name__}: {error}"), "not_run")

@@ -9,13 +9,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kgen_guard.core.records import Finding, Kind, Plant, Probe
+from kgen_guard.core.records import Kind, Plant, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD, Expected
 from kgen_guard.ops.base import Case, Outputs, VoidProbe
 from kgen_guard.probing.comparison import pinpoint
 from kgen_guard.probing.context import ProbeContext, values
-from kgen_guard.probing.evidence import finding
+from kgen_guard.probing.evidence import Evidence, Note, finding
 
 _VALUES = (math.nan, math.inf, -math.inf)
 _FEW_WEIGHTS, _MOST_WEIGHTS = 8, 24
@@ -38,47 +38,55 @@ class NonFinite(Gate):
     title = "NaN and Inf"
     contract = "swallows no NaN or Inf, and invents none"
     not_applicable = "the op has no floating input"
+    cost = 4
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
-        weights = [name for name in context.case(context.base).weights if name in context.client.counterparts]
-        few = len(weights) <= _FEW_WEIGHTS
-        for name in (*context.operands, *(weights if few else [])):
+        weights, in_turn = _paired_weights(context), []
+        if len(weights) > _FEW_WEIGHTS:
+            weights, in_turn = [], weights
+        for name in (*context.operands, *weights):
             yield from (context.base.but(plant=Plant(input=name, value=value)) for value in _VALUES)
-        if len(weights) > _MOST_WEIGHTS:
-            context.ledger.note(
-                f"values are planted in a seeded sample of {_MOST_WEIGHTS} of the {len(weights)} weights"
-            )
-            weights = random.Random(context.base.seed).sample(weights, _MOST_WEIGHTS)
-        for name, value in zip([] if few else weights, itertools.cycle(_VALUES)):
+        if len(in_turn) > _MOST_WEIGHTS:
+            in_turn = random.Random(context.base.seed).sample(in_turn, _MOST_WEIGHTS)
+        for name, value in zip(in_turn, itertools.cycle(_VALUES)):
             yield context.base.but(plant=Plant(input=name, value=value))
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         if probe.plant is None:
-            return context.check(probe)
-        clean = context.truths(probe.but(plant=None))
+            yield from context.check(probe)
+            return
+        if (count := len(_paired_weights(context))) > _MOST_WEIGHTS:
+            yield Note(f"values are planted in a seeded sample of {_MOST_WEIGHTS} of the {count} weights")
+        clean = context.expected(probe.but(plant=None))
         run = context.observe(probe, lambda: context.oracle.exact_cached(context.case(probe)))
         for name, expected in context.oracle.exact_cached(run.case).items():
-            truth, observed = clean[name], run.outputs[name]
-            if truth is None or expected is None or observed is None or not expected.is_floating_point():
+            want, observed = clean[name], run.outputs[name]
+            if want is None or expected is None or observed is None or not expected.is_floating_point():
                 continue
-            for kind, bad, message in _faults(context, run.case, name, truth, expected, observed.double()):
+            for kind, bad, message in _faults(context, run.case, name, want, expected, observed.double()):
                 if bad.any():
                     place = pinpoint(context.op, name, bad, observed, expected)
-                    return [finding(kind, message, probe, cause=_CAUSES.get(kind), **place)]
-        return []
+                    yield finding(kind, message, probe, cause=_CAUSES.get(kind), **place)
+                    return
+
+
+def _paired_weights(context: ProbeContext) -> list[str]:
+    return [name for name in context.case(context.base).weights if name in context.client.counterparts]
 
 
 def _with_finite(context: ProbeContext, case: Case, value: float) -> Outputs:
+    """Return the oracle's outputs with a finite `value` in place of the planted one."""
     assert case.probe.plant is not None
     finite = case.probe.but(plant=Plant(input=case.probe.plant.input, value=value))
     with suppress(VoidProbe):
         return context.oracle.exact_cached(context.case(finite))
-    return values(context.truths(finite.but(plant=None)))
+    return values(context.expected(finite.but(plant=None)))
 
 
 def _faults(
     context: ProbeContext, case: Case, name: str, clean: Expected, expected: Tensor, observed: Tensor
 ) -> Iterator[tuple[Kind, Tensor, str]]:
+    """Yield each way in which one output can mishandle the planted value, with the elements that do."""
     plant = case.probe.plant
     assert plant is not None
     planted = f"the {plant.value} in {plant.input}"

@@ -8,10 +8,11 @@ from torch import Tensor
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD
-from kgen_guard.ops.base import TORCH_DTYPES
+from kgen_guard.ops.signature import TORCH_DTYPES
+from kgen_guard.probing.client import RunOptions
 from kgen_guard.probing.comparison import pinpoint
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import finding
+from kgen_guard.probing.evidence import Evidence, Note, finding
 
 _CLEARLY_NOT_ZERO = 16
 """In units of the smallest subnormal."""
@@ -28,11 +29,12 @@ class Subnormals(Gate):
     title = "subnormals"
     contract = "flushes subnormals to zero only where the reference does"
     not_applicable = "the op has no unconstrained floating input"
+    cost = 9
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         if not context.unconstrained:
             return
-        required = [name for name in context.unconstrained if name not in context.op.by_keyword()]
+        required = [name for name in context.unconstrained if name not in context.op.signature.by_keyword]
         for dtype in TORCH_DTYPES:
             probe = context.base.but(dtype=dtype, pattern="subnormal")
             if len(required) != len(context.unconstrained):
@@ -42,22 +44,19 @@ class Subnormals(Gate):
         if not context.op.is_composite and not context.op.roundoff:
             yield context.base.but(dtype="fp16", pattern="large")
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         smallest_normal = torch.finfo(TORCH_DTYPES[probe.dtype]).tiny
         found = _flushed(context, probe, smallest_normal)
         if found and probe.pattern == "subnormal" and _flushed(context, probe.but(pattern="tiny"), 2.0**-7):
-            context.ledger.note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
-            return []
-        if found and not _flushed(context, probe, smallest_normal, keep_subnormals=True):
-            context.ledger.note(
-                "libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False"
-            )
-            return []
-        return [found] if found else []
+            yield Note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
+        elif found and not _flushed(context, probe, smallest_normal, keep_subnormals=True):
+            yield Note("libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False")
+        elif found:
+            yield found
 
 
 def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals: bool = False) -> Finding | None:
-    """A finding if the outputs are those that zeroing every number smaller than `below` would give."""
+    """Return a finding if the outputs are those that zeroing every number smaller than `below` would give."""
 
     def flush(x: Tensor) -> Tensor:
         return torch.where(x.abs() < below, 0, x)
@@ -65,9 +64,11 @@ def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals:
     limits = torch.finfo(TORCH_DTYPES[probe.dtype])
     below = min(below, limits.tiny * 2**24)
     run = context.observe(
-        probe, lambda: context.oracle.exact_cached(context.case(probe)), keep_subnormals=keep_subnormals
+        probe,
+        lambda: context.oracle.exact_cached(context.case(probe)),
+        options=RunOptions(keep_subnormals=keep_subnormals),
     )
-    free = {name: x for name, x in run.case.floating.items() if name in context.op.unconstrained()}
+    free = {name: x for name, x in run.case.floating.items() if name in context.op.signature.unconstrained}
     zeroed = context.oracle.exact(run.case.with_values({name: flush(x) for name, x in free.items()}))
     for name, expected in context.oracle.exact_cached(run.case).items():
         observed, without = run.outputs[name], zeroed[name]

@@ -16,6 +16,7 @@ class ReductionOrder(Gate):
     title = "reduction order"
     contract = "error grows no faster with the reduced length than reordering explains"
     not_applicable = "the op has no reduced axis that can be resized"
+    cost = 10
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for name in context.reduced_axes:
@@ -25,5 +26,5 @@ class ReductionOrder(Gate):
             if longest // 4 > context.op.axes[name].aligned:
                 yield from context.resized({name: longest // 4 | 1}, pattern="positive")
 
-    def hint(self, context: ProbeContext, found: Finding) -> str | None:
+    def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
         return "It fails on a long reduction: terms are dropped, or partial results are rounded or badly merged."

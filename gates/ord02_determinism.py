@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
+from kgen_guard.probing.client import RunOptions
 from kgen_guard.probing.comparison import pinpoint
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import ProbeRun, bits, finding
+from kgen_guard.probing.evidence import Evidence, ProbeRun, bits, finding
 
 _REPEATS = 3
 
@@ -20,6 +21,7 @@ class Determinism(Gate):
     id = "ORD-02"
     title = "determinism"
     contract = "gives the same bits every time, in fresh buffers, and caches nothing"
+    cost = 2
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         yield context.base
@@ -27,23 +29,26 @@ class Determinism(Gate):
         for name in context.reduced_axes[:1]:
             yield from context.resized({name: context.op.axes[name].long})
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         first, other = context.observe(probe), probe.but(seed=probe.seed + 1)
         if probe.sizes == context.base.sizes:
-            reused, fresh = context.observe(other, reuse_buffers=True), context.observe(other)
+            reused, fresh = context.observe(other, options=RunOptions(reuse_buffers=True)), context.observe(other)
             if _difference(context, first, reused) is None and _difference(context, first, fresh) is not None:
                 message = "new values at the same address give the old result"
                 cause = "A result is cached by pointer or by tensor identity."
-                return [finding("stale_result", message, probe, cause=cause)]
+                yield finding("stale_result", message, probe, cause=cause)
+                return
             if found := _difference(context, reused, fresh):
-                return [found.model_copy(update={"probe": probe})]
+                yield found.model_copy(update={"probe": probe})
+                return
         for _ in range(_REPEATS - 1):
-            if found := _difference(context, first, context.observe(probe, take_turns=True)):
-                return [found]
-        return []
+            if found := _difference(context, first, context.observe(probe, options=RunOptions(take_turns=True))):
+                yield found
+                return
 
 
 def _difference(context: ProbeContext, first: ProbeRun, second: ProbeRun) -> Finding | None:
+    """Return a finding if two runs' outputs differ in any bit."""
     for name, before in first.outputs.items():
         after = second.outputs[name]
         if before is None or after is None or before.dtype != after.dtype:

@@ -17,12 +17,13 @@ class Cancellation(Gate):
     title = "cancellation"
     contract = "stays stable on ill-conditioned input, such as a large mean or strong decay"
     not_applicable = "the op has no floating input"
+    cost = 3
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for name in context.operands:
             yield context.base.but(pattern="offset", target=name)
             yield context.base.but(pattern="cancelling" if name in context.unconstrained else "shifted", target=name)
-            if name not in context.unconstrained and not context.op.is_module:
+            if name not in context.unconstrained and context.op.contract.declared_ranges:
                 yield context.base.but(pattern="offset", target=name, sizes=context.op.ragged)
         for name in context.op.gates_by_channel:
             yield context.base.but(pattern="uneven", target=name)
@@ -32,16 +33,15 @@ class Cancellation(Gate):
         if len(context.operands) > 1:
             yield context.base.but(pattern="offset")
 
-    def hint(self, context: ProbeContext, found: Finding) -> str | None:
-        assert found.probe is not None
-        if found.probe.pattern == "uneven":
+    def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
+        if probe.pattern == "uneven":
             return (
-                f"It fails when some channels of {found.probe.target} are at the edge of their range and others are "
+                f"It fails when some channels of {probe.target} are at the edge of their range and others are "
                 "not: each channel needs its own gate, and exp(a) * exp(-b) overflows where exp(a - b) does not."
             )
-        if found.probe.sizes != context.base.sizes and context.passes(found.probe.but(sizes=context.base.sizes)):
+        if probe.sizes != context.base.sizes and context.passes(probe.but(sizes=context.base.sizes)):
             return (
-                f"It fails when {found.probe.target} is at the edge of its range and the last tile is partial: "
+                f"It fails when {probe.target} is at the edge of its range and the last tile is partial: "
                 "something overflows in the padding, and 0 * inf is NaN."
             )
         if found.kind == "non_finite":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
-from kgen_guard.ops.base import TORCH_DTYPES
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.probing.context import ProbeContext
 
 
@@ -17,6 +17,7 @@ class Dtypes(Gate):
     id = "PRC-01"
     title = "dtypes"
     contract = "returns the right dtype and is accurate in fp32, fp16 and bf16, with no silent TF32"
+    cost = 8
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for dtype in TORCH_DTYPES:
@@ -29,9 +30,7 @@ class Dtypes(Gate):
             yield context.base.but(dtype="bf16", pattern="huge")
             yield context.base.but(dtype="fp16", pattern="offset")
 
-    def hint(self, context: ProbeContext, found: Finding) -> str | None:
-        probe = found.probe
-        assert probe is not None
+    def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
         if probe.dtype == "fp32" or not context.passes(probe.but(dtype="fp32")):
             return None
         if found.kind == "non_finite":

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.evidence import Evidence
 
 _PAST_FP16 = 65 * 1024
 
@@ -18,6 +19,7 @@ class Accumulator(Gate):
     title = "accumulator"
     contract = "accumulates fp16 and bf16 inputs in fp32"
     not_applicable = "the op has no reduced axis that can be resized"
+    cost = 11
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for name in context.reduced_axes[:2]:
@@ -29,17 +31,15 @@ class Accumulator(Gate):
             if not context.op.roundoff:
                 for operand in context.unconstrained:
                     yield from context.resized({name: axis.long}, dtype="fp16", pattern="surge", target=operand)
-                    if not context.op.is_module:  # It may leave a scan to torch, whose own overflows on a GPU.
+                    if not context.op.contract.torch_layers:  # torch's own fp16 scan overflows on a GPU.
                         yield from context.resized({name: axis.long}, dtype="fp16", pattern="swing", target=operand)
-                if axis.limit >= _PAST_FP16 or not context.op.is_module:
+                if axis.limit >= _PAST_FP16 or context.op.contract.declared_ranges:
                     yield from context.resized({name: _PAST_FP16}, dtype="fp16", pattern="constant")
 
-    def judge(self, context: ProbeContext, probe: Probe) -> list[Finding]:
-        findings = context.check(probe)
-        if not findings or not context.passes(probe.but(dtype="fp32")):
-            return findings
-        cause = "The same values pass in fp32. Accumulate in fp32, and cast only the result."
-        return [
-            found.model_copy(update={"cause": cause, "kind": "overflow" if found.kind == "non_finite" else found.kind})
-            for found in findings
-        ]
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+        for evidence in context.check(probe):
+            if isinstance(evidence, Finding) and context.passes(probe.but(dtype="fp32")):
+                cause = "The same values pass in fp32. Accumulate in fp32, and cast only the result."
+                kind = "overflow" if evidence.kind == "non_finite" else evidence.kind
+                evidence = evidence.model_copy(update={"cause": cause, "kind": kind})
+            yield evidence

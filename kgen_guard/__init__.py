@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kgen_guard.loop import LoopResult, repair_loop
     from kgen_guard.ops.loaders.function import define_op
     from kgen_guard.pool.api import Pool, verify_async
-    from kgen_guard.verifier.evaluate import verify
+    from kgen_guard.verifier.api import verify
 
 __version__ = "0.1.0"
 __all__ = ["CustomGate", "LoopResult", "Report", "UsageError", "define_op", "repair_loop", "verify"]
@@ -28,7 +28,7 @@ _HOMES = {
     "UsageError": "core.errors",
     "define_op": "ops.loaders.function",
     "repair_loop": "loop",
-    "verify": "verifier.evaluate",
+    "verify": "verifier.api",
     "Pool": "pool.api",
     "Reward": "integrations.reward",
     "Tools": "integrations.tools",

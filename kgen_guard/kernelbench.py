@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import statistics
 from typing import TYPE_CHECKING, Any
@@ -11,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, Field
 
 from kgen_guard.core import sources
-from kgen_guard.core.errors import UsageError, VerifierError
-from kgen_guard.core.feedback import feedback
-from kgen_guard.core.records import DType, Finding, Report
-from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import DType, Report
+from kgen_guard.core.settings import Settings
 from kgen_guard.sandbox import fork_server
-from kgen_guard.verifier.evaluate import examine
+from kgen_guard.verifier.evaluate import Task, evaluate
+from kgen_guard.verifier.options import resolve
 
 if TYPE_CHECKING:
     import torch
 
-    from kgen_guard.ops.base import Op
 
 __all__ = ["KernelExecResult", "eval_kernel_against_ref"]
 
@@ -76,33 +75,36 @@ def eval_kernel_against_ref(
     fork_server.warm()
     from kgen_guard.ops.loaders.kernelbench import load_problem
 
-    settings = resolve(device=_device_name(device), seed=seed_num, tolerance=_TOLERANCES[dtype])
-    op = load_problem(problem, None, dtype)
-    kernel = sources.unfenced(kernel, op)
-    report = examine(kernel, op, settings)
-    timed = KernelExecResult()
-    if measure_performance and report.passed:
-        threshold = excessive_speedup_threshold if check_for_excessive_speedup else None
-        try:
-            timed, findings = _timed(kernel, op, settings, num_perf_trials, threshold)
-            report = report.with_findings(findings)
-        except VerifierError as error:
-            timed.metadata["error_during_performance"] = str(error)
-    judged = result_of(report)
-    result = timed.model_copy(update={"compiled": judged.compiled, "correctness": judged.correctness})
+    settings = resolve(
+        device=_device_name(device), seed=seed_num, tolerance=_TOLERANCES[dtype], timed=measure_performance
+    )
+    evaluation = evaluate(Task(Candidate(kernel), load_problem(problem, None, dtype), settings, trials=num_perf_trials))
+    report, timing = evaluation.report, evaluation.report.timing
+    result = result_of(report)
     result.metadata |= {
-        **judged.metadata,
         "device": settings.device,
         "report": json.loads(report.model_dump_json()),
-        "feedback": feedback(report, kernel),
+        "feedback": report.feedback(evaluation.candidate.source),
     }
+    if report.untimed:
+        result.metadata["error_during_performance"] = report.untimed
+    if timing and not timing.findings:
+        result.runtime_stats = _statistics(timing.candidate_trials[:num_perf_trials], settings)
+        result.runtime = result.runtime_stats["mean"]
+        if check_for_excessive_speedup:
+            result.ref_runtime_stats = _statistics(timing.baseline_trials[:num_perf_trials], settings)
+            result.ref_runtime = result.ref_runtime_stats["mean"]
+            if result.ref_runtime > excessive_speedup_threshold * result.runtime:
+                result.metadata["excessive_speedup"] = True
+        if timing.suspect:
+            result.metadata["suspect_time"] = timing.suspect
     if verbose:
         print(result.metadata["feedback"])
     return result
 
 
 def result_of(report: Report) -> KernelExecResult:
-    """A report under KernelBench's field names."""
+    """Return a report under KernelBench's field names."""
     metadata: dict[str, Any] = {
         "schema_version": 1,
         "hardware": report.environment.device,
@@ -127,28 +129,6 @@ def _device_name(device: torch.device | int | str | None) -> str:
     if device is None:
         return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
     return f"cuda:{device}" if isinstance(device, int) else str(device)
-
-
-def _timed(
-    kernel: str, op: Op, settings: Settings, trials: int, threshold: float | None
-) -> tuple[KernelExecResult, list[Finding]]:
-    """The fields about speed, and what timing has found. The reference is timed only if there is a `threshold`."""
-    from kgen_guard.verifier.timing import measure
-
-    result, ours = KernelExecResult(), measure(kernel, op, settings, trials)
-    if ours.findings:
-        return result, ours.findings
-    result.runtime_stats = _statistics(ours.times[:trials], settings)
-    result.runtime = result.runtime_stats["mean"]
-    if threshold is not None:
-        theirs = measure(op.baseline()[1], op, settings, trials, trusted=True)
-        result.ref_runtime_stats = _statistics(theirs.times[:trials], settings)
-        result.ref_runtime = result.ref_runtime_stats["mean"]
-        if result.ref_runtime > threshold * result.runtime:
-            result.metadata["excessive_speedup"] = True
-    if suspicion := ours.suspicion(math.inf if threshold is None else result.ref_runtime):
-        result.metadata["suspect_time"] = suspicion
-    return result, []
 
 
 def _statistics(times: list[float], settings: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Gold kernels: for each built-in op, self-contained Triton code that passes every gate."""
+"""Gold kernels: for the built-in ops, self-contained Triton code that passes every gate."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ _MODULES = {
     **dict.fromkeys(("sum", "cumsum", "cross_entropy"), "reductions"),
     **dict.fromkeys(("gelu", "silu", "relu", "leaky_relu", "elu", "sigmoid", "tanh"), "activations"),
 }
+GOLD_OPS = tuple(_MODULES)
+"""The built-in ops that have a gold kernel."""
 
 
 def gold_source(op_name: str) -> str:

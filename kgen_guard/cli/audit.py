@@ -26,7 +26,12 @@ Jobs = Annotated[int | None, typer.Option(help="Kernels verified at a time. Defa
 Ray = Annotated[str | None, typer.Option(metavar="HOST:PORT|auto", help="Verify on this Ray cluster.")]
 
 
-@options.verifying(without=("explain",))
+@options.verifying(
+    without=(
+        "timed",
+        "explain",
+    )
+)
 def audit(
     source: Annotated[Path, typer.Argument(help=_SOURCE, readable=False, show_default=False)],
     problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,

@@ -36,9 +36,9 @@ def gates(
     as_json: options.Json = False,
 ) -> None:
     """List the twelve gates, or explain one."""
-    from kgen_guard.gates import GATES, by_id
+    from kgen_guard.gates import built_in_gates, by_id
 
-    chosen = [by_id(gate_id)] if gate_id else GATES
+    chosen = [by_id(gate_id)] if gate_id else built_in_gates()
     if as_json:
         fields = ("id", "title", "contract", "explanation")
         listed = [{field: getattr(gate, field) for field in fields} for gate in chosen]

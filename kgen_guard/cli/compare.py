@@ -12,7 +12,7 @@ from rich.console import Console
 
 from kgen_guard.cli import options
 from kgen_guard.cli.audit import Jobs, Ray
-from kgen_guard.core.settings import resolve
+from kgen_guard.verifier.options import resolve
 
 
 def _option(help: str, metavar: str, *names: str) -> Any:

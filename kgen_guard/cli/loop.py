@@ -18,7 +18,7 @@ _BASE_URL = "A compatible server, such as http://localhost:8000/v1. Its key, if 
 _OUT = "The run folder. Default: one under runs/ for this job, so that the same command resumes."
 
 
-@options.verifying(without=("fail_fast", "explain"))
+@options.verifying(without=("timed", "fail_fast", "explain"))
 def loop(
     op: options.OpName = None,
     problem: options.Problem = None,

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.text import Text
 
 from kgen_guard.cli.render import gate_progress, print_report
-from kgen_guard.core.records import Timing
+from kgen_guard.core.records import Progress, Timing
 from kgen_guard.core.text import one_line, printable
 from kgen_guard.loop.records import Job, LoopResult, Outcome, Round, Stop
-from kgen_guard.loop.watcher import Progress, Watcher
+from kgen_guard.loop.watcher import Watcher
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _UNJUDGED: dict[Outcome, str] = {

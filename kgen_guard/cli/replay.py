@@ -11,19 +11,21 @@ from pydantic import ValidationError
 from kgen_guard.cli import options
 from kgen_guard.cli.verify import Candidate, conclude
 from kgen_guard.core import plugins, sources
+from kgen_guard.core.candidate import Candidate as Kernel
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.core.records import Finding, Probe, Report
-from kgen_guard.core.settings import resolve
+from kgen_guard.core.settings import OPTIONS
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.builtin import BUILT_IN
 from kgen_guard.ops.loaders import resolve_op
-from kgen_guard.verifier import evaluate
+from kgen_guard.verifier.evaluate import Task, evaluate
+from kgen_guard.verifier.options import resolve
 
-_REPORT = "A stored report. Its first fault is replayed, with its seed, target and allowances."
+_REPORT = "A stored report. Its first fault is replayed, with its seed, target, timeout and allowances."
 
 
-@options.verifying(without=("checks", "waive", "fail_fast", "tolerance", "fuzz", "explain"))
+@options.verifying(without=[name for name, option in OPTIONS.items() if not option.replayed])
 def replay(
     candidate: Candidate,
     gate: Annotated[str | None, typer.Option(metavar="ID", help="The gate that made the finding.")] = None,
@@ -37,21 +39,22 @@ def replay(
     **settings: Any,
 ) -> None:
     """Judge one probe again. Every finding carries this command, filled in."""
-    text = sources.read_candidate(candidate)
+    kernel = Kernel.read(candidate)
     if pytest is not None and pytest.exists():
         raise UsageError(f"{one_line(str(pytest), 200)} exists already: give --pytest a new name")
     if report is not None and probe is None:
         stored = _read(report)
         found = _first(stored, gate)
         gate, chosen = found.gate, found.probe
-        settings = {"target": stored.environment.target, "allow": stored.allowed, **settings, "seed": stored.seed}
+        recorded = {"target": stored.environment.target, "allow": stored.allowed, "timeout": stored.timeout}
+        settings = {**recorded, **settings, "seed": stored.seed}
         op = op or (stored.op if problem is None and stored.op in BUILT_IN else None)
     else:
         chosen = _parse(probe) if probe is not None and report is None else None
     if gate is None or chosen is None:
         raise UsageError("give either --gate and --probe, or --report")
     resolved, how = resolve_op(options.choose_op(op, problem)), resolve(**settings, explain=explain)
-    result = evaluate.examine(text, resolved, how, label=str(candidate), only=(gate, chosen))
+    result = evaluate(Task(kernel, resolved, how, replay=(gate, chosen))).report
     if pytest is not None:
         from kgen_guard.verifier.regression import write_test
 

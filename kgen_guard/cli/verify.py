@@ -11,7 +11,7 @@ from rich.console import Console
 from kgen_guard.cli import options
 from kgen_guard.cli.render import gate_progress, print_report
 from kgen_guard.core.records import Report
-from kgen_guard.verifier import evaluate
+from kgen_guard.verifier import api
 
 Candidate = Annotated[Path, typer.Argument(help="The kernel's Python file.", readable=False, show_default=False)]
 
@@ -26,7 +26,7 @@ def verify(
 ) -> None:
     """Run a kernel through the twelve gates, with the loose check beside them."""
     with gate_progress(Console(stderr=True)) as progress:
-        report = evaluate.verify(candidate, options.choose_op(op, problem), progress=progress, **settings)
+        report = api.verify(candidate, options.choose_op(op, problem), progress=progress, **settings)
     conclude(report, as_json)
 
 

@@ -1,11 +1,17 @@
 """The exceptions that cross package boundaries."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kgen_guard.core.records import ReasonCode
+
 OUT_OF_MEMORY = "the GPU ran out of memory"
-"""Part of the reason of every report that is inconclusive for lack of room."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the GPU is full. torch's allocator, the driver, Triton and cuBLAS each say so in their own way."""
+    """Return whether the GPU is full. torch's allocator, the driver, Triton and cuBLAS each word it differently."""
     said = ("CUDA out of memory", "CUDA error: out of memory", "[CUDA]: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return type(error).__name__ == "OutOfMemoryError" or any(words in str(error) for words in said)
 
@@ -16,3 +22,7 @@ class UsageError(ValueError):
 
 class VerifierError(RuntimeError):
     """The verifier or its environment failed. Never the candidate's fault."""
+
+    def __init__(self, message: str, code: ReasonCode = "verifier_fault") -> None:
+        super().__init__(message)
+        self.code = code

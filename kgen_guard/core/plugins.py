@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
-import re
 import sys
 import traceback
-from collections.abc import Iterable
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.records import GATE_IDS, INTEGRITY
 from kgen_guard.core.sources import read_text
 from kgen_guard.core.text import one_line
-
-if TYPE_CHECKING:
-    from kgen_guard.gates.base import Gate
 
 
 def split(spec: str) -> tuple[Path, str] | None:
@@ -60,38 +52,3 @@ def _run(source: str, path: Path, what: str) -> ModuleType:
         where = f" at line {lines[-1]}" if lines else ""
         raise UsageError(one_line(f"the {what} file {path} is unusable{where}: {cause}", 600)) from error
     return module
-
-
-def load_gates(given: Iterable[object]) -> list[Gate]:
-    """Instances of a user's gates, each given as an instance, a class or "FILE.py:CLASS"."""
-    gates = [_gate(item) for item in given]
-    taken = [name.lower() for name in (*GATE_IDS, INTEGRITY)]
-    for gate in gates:
-        if gate.id.lower() in taken:
-            raise UsageError(f"two gates have the id {gate.id}")
-        taken.append(gate.id.lower())
-    return gates
-
-
-def _gate(item: object) -> Gate:
-    from kgen_guard.gates.custom import CustomGate
-
-    found = load(item, "gate")[0] if isinstance(item, str) else item
-    if isinstance(found, type) and issubclass(found, CustomGate):
-        try:
-            found = found()
-        except Exception as error:
-            raise UsageError(one_line(f"the gate {item} cannot be constructed: {error}")) from error
-    if not isinstance(found, CustomGate):
-        raise UsageError(f"{one_line(str(item), 100)} is not a subclass of kgen_guard.CustomGate")
-    if not re.fullmatch(r"[A-Za-z][\w-]{0,23}", str(getattr(found, "id", ""))):
-        raise UsageError(f"the gate {type(found).__name__} needs an `id` of up to 24 letters, digits and hyphens")
-    return found
-
-
-def gate_fingerprint(item: object) -> str:
-    """Changes when the gate's code does, as far as that can be read."""
-    gate, source = _gate(item), load(item, "gate")[1] if isinstance(item, str) else ""
-    with suppress(OSError, TypeError):
-        source = source or inspect.getsource(type(gate))
-    return f"{gate.id} {digest(source)[:12]}"

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["pass", "fail", "skipped", "waived"]
+ReasonCode = Literal[
+    "out_of_memory", "too_slow", "unsupported", "not_run", "unusable_problem", "deadline", "process_lost",
+    "verifier_fault",
+]  # fmt: skip
+"""Why there is no verdict. docs/report-format.md explains each."""
+Progress = Callable[[str, int, int], None]
+"""Is called with the name of a check, the probes done and the probes in all."""
 DType = Literal["fp32", "fp16", "bf16"]
 Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "misaligned"]
 Pattern = Literal[
@@ -33,27 +41,23 @@ _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient"
 UPSTREAM = "upstream gradient"
 """The target of a probe that varies what a candidate's own backward is given."""
 
-GATE_IDS = (
-    "CMP-01", "CMP-02", "CMP-03", "ORD-01", "ORD-02", "ORD-03",
-    "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01", "RES-02",
-)  # fmt: skip
 INTEGRITY = "integrity"
-"""The id under which the integrity check files its findings and is waived."""
+"""The id of the integrity check, in reports and in waivers."""
 
 
 def is_tolerance_free(kind: Kind) -> bool:
-    """Whether evidence of this kind stands under any choice of tolerance."""
+    """Return whether evidence of this kind stands under any choice of tolerance."""
     return kind not in _BUDGETED
 
 
 class Record(BaseModel):
-    """Immutable, and strict JSON: NaN and Inf are written as strings."""
+    """The base of everything that is stored: immutable, and strict JSON, with NaN and Inf written as strings."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
 class Plant(Record):
-    """One element of an input, overwritten."""
+    """A value, such as NaN, that replaces one element of an input."""
 
     input: str
     value: float
@@ -80,11 +84,11 @@ class Probe(Record):
     """How often the inputs are repeated along the op's batch axis, to reach very large sizes."""
 
     def but(self, **changes: object) -> Probe:
-        """A copy with some fields changed."""
+        """Return a copy with some fields changed."""
         return self.model_copy(update=changes)
 
     def describe(self) -> str:
-        """The probe in a few words, for people and prompts."""
+        """Return the probe in a few words, for people and prompts."""
         where = f" {self.target}" if self.target else " inputs"
         parts = [" ".join(f"{axis}={size}" for axis, size in self.sizes.items()), self.dtype]
         if self.pattern != "own":
@@ -183,6 +187,9 @@ class Timing(Record):
     """Why the candidate's time is not to be believed."""
     findings: list[Finding] = Field(default_factory=list)
     """What the candidate did wrong while it was timed."""
+    candidate_trials: list[float] = Field(default_factory=list, exclude=True, repr=False)
+    baseline_trials: list[float] = Field(default_factory=list, exclude=True, repr=False)
+    """Each trial's milliseconds. They are not stored."""
 
     @property
     def speedup(self) -> float:
@@ -190,7 +197,7 @@ class Timing(Record):
 
     @property
     def trusted_speedup(self) -> float:
-        """What to rank and reward by: 0 if the time is suspect."""
+        """The speedup to rank and reward by, which is 0 if the time is suspect."""
         return 0.0 if self.suspect else self.speedup
 
 
@@ -201,9 +208,11 @@ class Report(Record):
     verdict: Verdict
     reason: str | None = None
     """Why the run is inconclusive."""
+    reason_code: ReasonCode | None = None
     op: str
     checks: Literal["strict", "loose"] = "strict"
     seed: int
+    timeout: float | None = None
     candidate_sha256: str
     environment: Environment
     allowed: list[str] = Field(default_factory=list)
@@ -213,6 +222,9 @@ class Report(Record):
     """The twelve, then any that the caller added."""
     notes: list[str] = Field(default_factory=list)
     seconds: float = 0.0
+    timing: Timing | None = None
+    untimed: str | None = None
+    """Why a kernel that passed has no timing, although one was asked for."""
 
     @property
     def passed(self) -> bool:
@@ -224,19 +236,28 @@ class Report(Record):
         checks = (self.integrity, *self.gates)
         return [finding for check in checks if check.status == "fail" for finding in check.findings]
 
+    @property
+    def speedup(self) -> float:
+        """The baseline's time over the candidate's, or 0 without a strict pass and a believable time."""
+        return self.timing.trusted_speedup if self.timing and self.passed and self.checks == "strict" else 0.0
+
+    def with_timing(self, timing: Timing) -> Report:
+        """Return the report with a timing. A kernel that answered wrongly while it was timed fails."""
+        return self.with_findings(timing.findings).model_copy(update={"timing": timing, "untimed": None})
+
     def with_findings(self, findings: list[Finding]) -> Report:
-        """The report, failed by what timing has shown since."""
+        """Return the report with further findings against its integrity."""
         if not findings or self.checks == "loose" or self.integrity.status == "waived":
             return self
         failed = self.integrity.model_copy(update={"status": "fail", "findings": self.integrity.findings + findings})
         return self.model_copy(update={"verdict": "fail", "reason": None, "integrity": failed})
 
     def gate(self, gate_id: str) -> GateResult:
-        """The result of one gate, by id."""
+        """Return the result of one gate, by id."""
         return {check.id: check for check in (*self.gates, self.integrity)}[gate_id]
 
     def feedback(self, source: str | None = None, *, budget: int = 4000) -> str:
-        """What a model needs to repair the kernel, in at most `budget` characters. Lines of `source` are quoted."""
+        """Return what a model needs to repair the kernel, in at most `budget` characters. It quotes `source`."""
         from kgen_guard.core.feedback import feedback
 
         return feedback(self, source, budget=budget)

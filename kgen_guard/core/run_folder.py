@@ -17,13 +17,15 @@ from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Record
 
 _Stored = TypeVar("_Stored", bound=Record)
+_MAY_CHANGE = {"timeout"}
+"""The fields of a job in which a resumed run may differ."""
 _AFRESH = "give another --out, or delete the folder to start afresh"
 
 
 def default_path(title: str, job: Record, salt: str = "") -> Path:
     """One folder for each job, so that the same command resumes and a changed one starts anew."""
     words = re.sub(r"[^A-Za-z0-9_.]+", "-", title).strip("-.")
-    digest = hashlib.sha256((job.model_dump_json() + salt).encode()).hexdigest()
+    digest = hashlib.sha256((job.model_dump_json(exclude=_MAY_CHANGE) + salt).encode()).hexdigest()
     return Path("runs", f"{words}-{digest[:8]}")
 
 
@@ -91,15 +93,19 @@ def open_folder(path: Path, job: Record) -> Iterator[RunFolder]:
             stored = folder.read("job.json", type(job))
             if stored is None:
                 folder.write("job.json", job)
-            elif stored != job:
-                raise UsageError(f"{path} holds a different job ({_difference(stored, job)}): {_AFRESH}")
+            elif difference := _difference(stored, job):
+                raise UsageError(f"{path} holds a different job ({difference}): {_AFRESH}")
             yield folder
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # Closing alone would leave it held by any forked child.
 
 
-def _difference(stored: Record, job: Record) -> str:
-    name, was = next((name, value) for name, value in stored if value != getattr(job, name))
-    if name.endswith("_fingerprint"):
-        return f"the {name.removesuffix('_fingerprint')} changed"
-    return f"{name}: {was!r}, not {getattr(job, name)!r}"
+def _difference(stored: Record, job: Record) -> str | None:
+    """Describe the first field in which two jobs differ."""
+    now = job.model_dump(mode="json")
+    for name, was in stored.model_dump(mode="json", exclude=_MAY_CHANGE).items():
+        if was != now[name] and name.endswith("_fingerprint"):
+            return f"the {name.removesuffix('_fingerprint')} changed"
+        if was != now[name]:
+            return f"{name}: {was!r}, not {now[name]!r}"
+    return None

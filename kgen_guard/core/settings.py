@@ -1,64 +1,70 @@
-"""The options of a verification, checked once and made concrete."""
+"""The one list of verification options. Flags, stored conditions and replay commands are derived from it."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Iterable
-from typing import Any, Literal
-
-from pydantic import Field
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET, Chip
-from kgen_guard.core.errors import UsageError
-from kgen_guard.core.plugins import gate_fingerprint, load_gates
-from kgen_guard.core.records import GATE_IDS, INTEGRITY, Record
-from kgen_guard.core.text import one_line
+from kgen_guard.core.records import Record
 
-ALLOWANCES = ("tf32",)
-MAX_SEED = 2**63 - 1
-DEFAULT_FUZZ, MAX_FUZZ = 5, 100_000
+DEFAULT_FUZZ = 5
+
+
+@dataclass(frozen=True)
+class Option:
+    """Marks a field as an option that users set, and says how it appears on the command line."""
+
+    help: str
+    metavar: str | None = None
+    flag: str | None = None
+    """The flag's name, where that is not the field's."""
+    replayed: bool = False
+    """Whether it can change the outcome of a single probe, so that replay commands must carry it."""
 
 
 class Conditions(Record):
-    """The settings that shape verdicts, as a run folder stores them. It resumes only under the same ones."""
+    """The settings that shape verdicts, as a run folder stores them.
+
+    A default run folder is named after a hash of these fields in this order, so new ones go last.
+    """
 
     schema_version: Literal[1] = 1
-    checks: str
-    seed: int
-    waive: list[str]
-    allow: list[str]
-    target: str | None
-    tolerance: float
-    hardware: str
-    fuzz: int = DEFAULT_FUZZ
-    sanitize: bool = False
-    extra_gates: list[str] = Field(default_factory=list)
-    """The id of each, with a digest of its source."""
+    checks: Annotated[Literal["strict", "loose"], Option("The twelve gates, or only allclose.", "strict|loose")] = (
+        "strict"
+    )
+    seed: Annotated[int, Option("Seeds every probe.", "N", replayed=True)] = 0
+    waive: Annotated[tuple[str, ...], Option("Leave a gate out. May be repeated.", "GATE")] = ()
+    allow: Annotated[tuple[str, ...], Option("Accept TF32 products of fp32 inputs.", "tf32", replayed=True)] = ()
+    target: str | None = None
+    tolerance: Annotated[float, Option("The loose check's atol and rtol.", "X")] = 1e-2
+    hardware: str = "emulated"
+    """The GPU's name, or "emulated"."""
+    fuzz: Annotated[int, Option("How many random probes follow the gates' own.", "N")] = DEFAULT_FUZZ
+    sanitize: Annotated[bool, Option("On a GPU, also run under compute-sanitizer.", replayed=True)] = False
+    extra_gates: Annotated[
+        tuple[Any, ...], Option("A gate of your own. May be repeated.", "FILE.py:CLASS", "extra-gate", replayed=True)
+    ] = ()
+    """In `Settings`, each is a `CustomGate` or "FILE.py:CLASS". Stored, it is the gate's id and a hash of its code."""
+    timeout: float | None = None
+    """None in records of the first release. A run may be resumed with another timeout."""
 
 
-class Settings(Record):
-    checks: Literal["strict", "loose"] = "strict"
-    device: str = "cpu"
-    seed: int = 0
-    waive: tuple[str, ...] = ()
-    allow: tuple[str, ...] = ()
-    target: str = DEFAULT_TARGET
-    timeout: float = 60.0
-    """Seconds that one call of the candidate may take."""
-    fail_fast: bool = False
-    tolerance: float = 1e-2
-    """The loose check's atol and rtol."""
-    fuzz: int = DEFAULT_FUZZ
-    explain: bool = True
-    sanitize: bool = False
-    extra_gates: tuple[Any, ...] = ()
-    """Each a `CustomGate`, or "FILE.py:CLASS"."""
+class Settings(Conditions):
+    """The options of one verification, validated and with nothing left open. `verifier.options.resolve` makes it."""
 
-    def conditions(self) -> dict[str, Any]:
-        """The fields of `Conditions`, for a job record."""
-        shared = self.model_dump(include=set(Conditions.model_fields) - {"extra_gates"})
-        return {**shared, "hardware": self.hardware, "extra_gates": [*map(gate_fingerprint, self.extra_gates)]}
+    device: Annotated[str, Option("`cpu` emulates a GPU.", "auto|cpu|cuda[:N]", replayed=True)] = "cpu"
+    target: Annotated[str, Option("The chip to fit. Default: the GPU's own, or sm_90.", "sm_NN", replayed=True)] = (
+        DEFAULT_TARGET
+    )
+    timeout: Annotated[
+        float, Option("For one call of the kernel. Default: 60 emulated, 120 on a GPU.", "SECONDS", replayed=True)
+    ] = 60.0
+    fail_fast: Annotated[bool, Option("Stop at the first failure.")] = False
+    explain: Annotated[bool, Option("Shrink the first fault, and test hypotheses about its cause.")] = True
+    timed: Annotated[bool, Option("On a GPU, also time a kernel that passes, beside its baseline.")] = False
+    runs_on: str = DEFAULT_TARGET
+    """The chip that executes the candidate, in fact or in emulation."""
 
     @property
     def emulated(self) -> bool:
@@ -68,104 +74,34 @@ class Settings(Record):
     def chip(self) -> Chip:
         return CHIPS[self.target]
 
-    @property
-    def runs_on(self) -> str:
-        """The chip that executes the candidate, in fact or in emulation."""
-        return self.target if self.emulated or _chip_of(self.device) not in CHIPS else _chip_of(self.device)
+    def options(self) -> dict[str, Any]:
+        """Return the keywords for which `resolve` gives these settings."""
+        return {name: getattr(self, name) for name in OPTIONS}
 
-    @property
-    def hardware(self) -> str:
-        if self.emulated:
-            return "emulated"
-        import torch
-
-        return torch.cuda.get_device_name(self.device)
-
-
-def resolve(
-    *,
-    checks: str = "strict",
-    device: str = "auto",
-    seed: int = 0,
-    waive: Iterable[str] = (),
-    allow: Iterable[str] = (),
-    target: str | None = None,
-    timeout: float | None = None,
-    fail_fast: bool = False,
-    tolerance: float = 1e-2,
-    fuzz: int = DEFAULT_FUZZ,
-    explain: bool = True,
-    sanitize: bool = False,
-    extra_gates: Iterable[object] = (),
-) -> Settings:
-    """Validate the options of `verify`, and pick the device and target where they are left open."""
-    _choose("checks", [checks], ("strict", "loose"))
-    extra = (extra_gates,) if isinstance(extra_gates, (str, type)) else tuple(extra_gates)
-    waived = _choose("gate", waive, (*GATE_IDS, INTEGRITY, *(gate.id for gate in load_gates(extra))))
-    allowed = _choose("allowance", allow, ALLOWANCES)
-    if target is not None:
-        (target,) = _choose("target", [target.removesuffix("a")], tuple(CHIPS))
-    if not 0 <= seed <= MAX_SEED:
-        raise UsageError(f"the seed must lie between 0 and {MAX_SEED}, not {seed}")
-    for name, value in (("timeout", timeout), ("tolerance", tolerance)):
-        if value is not None and not 0 < value < math.inf:
-            raise UsageError(f"the {name} must be a positive number, not {value}")
-    if not 0 <= fuzz <= MAX_FUZZ:
-        raise UsageError(f"the fuzz budget must lie between 0 and {MAX_FUZZ:,}, not {fuzz}")
-    device = _resolve_device(str(device))
-    return Settings(
-        checks="loose" if checks.lower() == "loose" else "strict",
-        device=device,
-        seed=seed,
-        waive=waived,
-        allow=allowed,
-        target=target or _native_target(device),
-        timeout=timeout or (60.0 if device == "cpu" else 120.0),
-        fail_fast=fail_fast,
-        tolerance=tolerance,
-        fuzz=fuzz,
-        explain=explain,
-        sanitize=sanitize,
-        extra_gates=extra,
-    )
+    def flags(self, replay: bool = True, without: tuple[str, ...] = ()) -> list[str]:
+        """Return the flags that repeat one probe or, if not `replay`, the whole verification."""
+        words = []
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            shapes_verdict = name in Conditions.model_fields and value != DEFAULTS[name]
+            if name in without or not (option.replayed or (shapes_verdict and not replay)):
+                continue
+            if value is True:
+                words.append(flag_of(name))
+            elif isinstance(value, tuple):
+                # A gate that was given as an object has no name on the command line.
+                words += [word for item in value if isinstance(item, str) for word in (flag_of(name), item)]
+            elif value is not False:
+                words += [flag_of(name), str(value).removesuffix(".0")]
+        return words
 
 
-def _choose(what: str, given: Iterable[str], known: tuple[str, ...]) -> tuple[str, ...]:
-    spellings = {name.lower(): name for name in known}
-    words = [word.strip() for item in ([given] if isinstance(given, str) else given) for word in item.split(",")]
-    for word in words:
-        if word.lower() not in spellings:
-            raise UsageError(f"unknown {what} '{one_line(word, 60)}'; choose from {', '.join(known)}")
-    return tuple(sorted({spellings[word.lower()] for word in words}))
+OPTIONS = {
+    name: mark for name, field in Settings.model_fields.items() for mark in field.metadata if isinstance(mark, Option)
+}
+DEFAULTS = {**Settings().options(), "device": "auto", "target": None, "timeout": None}
+"""What each option is if it is not given. `resolve` settles the last three by looking at the machine."""
 
 
-def _resolve_device(device: str) -> str:
-    if device == "cpu":
-        return device
-    match = re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", device)
-    if match is None:
-        raise UsageError(f"unknown device '{one_line(device, 60)}'; choose auto, cpu, cuda or cuda:N")
-    import torch
-
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if device == "auto" and not count:
-        return "cpu"
-    index = int(match.group(1) or 0)
-    if index >= count:
-        raise UsageError(f"device {device} is not available: torch sees {count} GPUs; use --device cpu to emulate")
-    return f"cuda:{index}"
-
-
-def _native_target(device: str) -> str:
-    if device == "cpu":
-        return DEFAULT_TARGET
-    name = _chip_of(device)
-    if name not in CHIPS:
-        raise UsageError(f"this GPU is {name}, whose limits are unknown; name the nearest with --target")
-    return name
-
-
-def _chip_of(device: str) -> str:
-    import torch
-
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+def flag_of(name: str) -> str:
+    return "--" + (OPTIONS[name].flag or name.replace("_", "-"))

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import io
-import os
 import tokenize
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgen_guard.core.decoding import encoding_of
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.extract import extract_code
 from kgen_guard.core.text import one_line
-
-if TYPE_CHECKING:
-    from kgen_guard.ops.base import Op
 
 MAX_SOURCE_BYTES = 2**20
 
@@ -52,21 +46,3 @@ def checked(text: str, what: str) -> str:
         raise UsageError(f"the {what} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.encode(errors="replace").decode()
-
-
-def is_path(candidate: str | os.PathLike[str]) -> bool:
-    return not isinstance(candidate, str) or (bool(candidate) and "\n" not in candidate)
-
-
-def read_candidate(candidate: str | os.PathLike[str]) -> str:
-    """The text of a candidate given by path, or as a string with a newline in it."""
-    if not isinstance(candidate, (str, os.PathLike)):
-        raise UsageError(f"a candidate is a path or source text, not a {type(candidate).__name__}")
-    if is_path(candidate):
-        return read_text(Path(candidate), "candidate")
-    return checked(str(candidate), "candidate")
-
-
-def unfenced(text: str, op: Op) -> str:
-    """The code inside Markdown fences, if the text is not Python as it stands."""
-    return (extract_code(text, op.entry_names) or text) if "```" in text or "~~~" in text else text

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import Any, NamedTuple
 
-from kgen_guard.core.records import GATE_IDS, INTEGRITY, Record, Report
+from kgen_guard.core.records import INTEGRITY, Record, Report
+from kgen_guard.gates import GATE_IDS
 
 _Z = NormalDist().inv_cdf(0.975)
 Outcomes = Sequence[Sequence[bool]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.builtin import BUILT_IN
-from kgen_guard.pool.tasks import OpRef
+from kgen_guard.ops.loaders import OpRef
 
 
 class OpAllowlist:

@@ -10,8 +10,9 @@ from typing import Any
 
 from kgen_guard.core import sources
 from kgen_guard.core.errors import UsageError
+from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool.api import Named, Pool, shared_pool
-from kgen_guard.pool.tasks import Judged, OpRef, Task
+from kgen_guard.pool.tasks import Judged, Task
 
 Completion = str | Sequence[Mapping[str, Any]]
 _log = logging.getLogger("kgen_guard")

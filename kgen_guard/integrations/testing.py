@@ -6,12 +6,12 @@ import os
 from typing import TYPE_CHECKING, Any
 from unittest import SkipTest
 
-from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.core.records import Report
 from kgen_guard.core.text import printable
-from kgen_guard.verifier.evaluate import verify
+from kgen_guard.verifier.api import verify
 
 if TYPE_CHECKING:
     from kgen_guard.ops.base import Op
@@ -33,8 +33,8 @@ def assert_verified(
     if report.verdict == "inconclusive":
         raise (SkipTest if skip_inconclusive else VerifierError)(report.feedback())
     if not report.passed:
-        text = sources.read_candidate(candidate)
-        feedback = report.feedback(None if "```" in text or "~~~" in text else text)
+        kernel = Candidate.read(candidate)
+        feedback = report.feedback(None if kernel.has_fences else kernel.source)
         replays = [printable(fault[0].replay) for fault in distinct_faults(report.findings) if fault[0].replay]
         raise AssertionError("\n\n".join([f"{report.op}: {feedback}", *(f"Replay: {line}" for line in replays)]))
     return report

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.extract import extract_code
-from kgen_guard.core.records import Report, Timing
+from kgen_guard.core.records import Report
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Settings
-from kgen_guard.core.sources import MAX_SOURCE_BYTES
 from kgen_guard.core.text import one_line
 from kgen_guard.loop.limits import Limits
 from kgen_guard.loop.prompting import next_prompt
@@ -21,13 +21,12 @@ from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, ProviderError, Reply, Request, ask
 from kgen_guard.providers.base import digest
-from kgen_guard.verifier.evaluate import verify
-from kgen_guard.verifier.timing import time_against_baseline
+from kgen_guard.verifier.evaluate import InProcess, Task, evaluate
 
 
 @dataclass
 class Loop:
-    """Plays rounds in one folder. A subclass may change how it asks, verifies and times."""
+    """Runs rounds in one folder. A subclass may change how it asks, verifies and times."""
 
     op: Op
     model: Model
@@ -70,15 +69,17 @@ class Loop:
     def ask(self, request: Request) -> Reply:
         return ask(self.model, request, self.watcher.note)
 
-    def verify(self, kernel: Path, seed: int) -> Report:
+    def verify(self, candidate: Candidate, seed: int) -> Report:
+        task = Task(candidate, self.op, self.settings.model_copy(update={"seed": seed}))
         with self.watcher.verifying() as progress:
-            return verify(kernel, self.op, progress=progress, **{**dict(self.settings), "seed": seed})
+            return evaluate(task, InProcess(progress)).report
 
-    def time(self, source: str) -> Timing | None:
+    def time(self, candidate: Candidate, report: Report) -> Report:
+        """Return a passing candidate's report with its timing, if there is a GPU."""
         if self.settings.emulated:
-            return None
+            return report
         with self.watcher.waiting("Timing"):
-            return time_against_baseline(source, self.op, self.settings)
+            return evaluate(Task(candidate, self.op, self.settings.model_copy(update={"timed": True}), report)).report
 
     def _play(self, number: int) -> Round:
         self.watcher.started(number)
@@ -87,20 +88,20 @@ class Loop:
         except ProviderError as error:
             return Round(number=number, outcome="provider_error", reason=str(error))
         started = time.monotonic()
-        entries = self.op.entry_names
+        entries = self.op.signature.entry_names
         if reply.finish != "complete":
             round = Round(number=number, outcome=reply.finish)
         elif (source := extract_code(reply.text, entries)) is None:
             round = Round(number=number, outcome="no_code")
-        elif "\0" in source or len(source.encode()) > MAX_SOURCE_BYTES:
+        elif "\0" in source or len(source.encode()) > sources.MAX_SOURCE_BYTES:
             round = Round(number=number, outcome="no_code", reason="the reply is too large, or is not text")
         else:
-            round = self._judge(number, source)
+            round = self._evaluate(number, source)
         cost = reply.model_dump(include={"input_tokens", "output_tokens", "tokens_estimated"})
         return round.model_copy(update={**cost, "seconds": reply.seconds + time.monotonic() - started})
 
     def _reply(self, number: int) -> Reply:
-        """The stored reply if there is one. A new one is on disk before anything else is done with it."""
+        """Return the round's stored reply, or else ask for one and store it at once."""
         reply = self.folder.read("reply.json", Reply, number)
         if reply is None:
             prompt = next_prompt(self.prompts, self.op, self.settings, self.rounds, self.feedback)
@@ -115,8 +116,9 @@ class Loop:
         self.folder.write("reply.md", reply.text, number)
         return reply
 
-    def _judge(self, number: int, source: str) -> Round:
-        kernel = self.folder.write("kernel.py", source, number)
+    def _evaluate(self, number: int, source: str) -> Round:
+        """Verify a round's kernel, confirm a pass on a seed that the model has not met, and time it."""
+        kernel = Candidate(sources.checked(source, "kernel"), str(self.folder.write("kernel.py", source, number)))
         blind = self.feedback != "strict"
         # A repair is first tried on the seed that showed the fault, if the model was told of it.
         seeds = (round.report.seed for round in self.rounds[::-1] if round.report and not blind)
@@ -135,22 +137,15 @@ class Loop:
         round = Round(number=number, outcome=report.verdict, reason=report.reason, source=source, report=report)
         if not report.passed:
             return round
-        return self._timed(round.model_copy(update={"confirmed_on_seed": fresh_seed}), source)
+        round = round.model_copy(update={"confirmed_on_seed": fresh_seed}).timed(self.time(kernel, report))
+        if round.timing:
+            self.folder.write("timing.json", round.timing, number)
+        return round
 
-    def _verify(self, kernel: Path, seed: int, name: str, number: int) -> Report:
+    def _verify(self, kernel: Candidate, seed: int, name: str, number: int) -> Report:
         report = self.verify(kernel, seed)
         self.folder.write(name, report, number)
         return report
-
-    def _timed(self, round: Round, source: str) -> Round:
-        try:
-            timing = self.time(source)
-        except VerifierError as error:
-            return round.model_copy(update={"reason": f"not timed: {one_line(str(error))}"})
-        if timing is None:
-            return round
-        self.folder.write("timing.json", timing, round.number)
-        return round.timed(timing)
 
     def _keep_best(self) -> Round | None:
         best = best_of(self.rounds)
@@ -160,6 +155,7 @@ class Loop:
 
 
 def settled_rounds(folder: RunFolder) -> list[Round]:
+    """Return the stored rounds that a resumed run keeps."""
     rounds: list[Round] = []
     while (round := folder.read("round.json", Round, len(rounds) + 1)) and round.settled:
         rounds.append(round)

@@ -34,7 +34,7 @@ class Limits:
         return (self.time_limit or math.inf) - sum(round.seconds for round in rounds)
 
     def stop(self, rounds: Sequence[Round], replies: float, feedback: Feedback = "strict") -> Stop | None:
-        """Why no further round should start, if none should."""
+        """Return why no further round should start, if none should."""
         if rounds and not rounds[-1].settled:
             return "provider_error" if rounds[-1].outcome == "provider_error" else "inconclusive"
         first_pass = next((round for round in rounds if round.accepted(feedback)), None)

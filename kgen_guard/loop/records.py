@@ -47,11 +47,13 @@ class Round(Record):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def timed(self, timing: Timing) -> Round:
-        """The round with its timing. A kernel that answers wrongly while it is timed has not passed."""
-        assert self.report is not None
-        report = self.report.with_findings(timing.findings)
-        return self.model_copy(update={"timing": timing, "report": report, "outcome": report.verdict, "reason": None})
+    def timed(self, report: Report) -> Round:
+        """Return the round with the timing that `report` has gained, or the reason why it has none."""
+        reason = f"not timed: {report.untimed}" if report.untimed else None
+        plain = report.model_copy(update={"timing": None, "untimed": None})
+        return self.model_copy(
+            update={"timing": report.timing, "report": plain, "outcome": report.verdict, "reason": reason}
+        )
 
     @property
     def settled(self) -> bool:
@@ -59,7 +61,7 @@ class Round(Record):
         return self.outcome not in ("provider_error", "inconclusive")
 
     def accepted(self, feedback: Feedback) -> bool:
-        """Whether repairs end here. Without strict feedback, even being asked again must not betray the gates."""
+        """Return whether repairs end here. Without strict feedback, being asked again must not reveal the gates."""
         if feedback == "strict":
             return self.outcome == "pass"
         return self.report is not None and self.report.loose.passed
@@ -90,13 +92,13 @@ class LoopResult(Record):
 
 
 def best_of(rounds: Sequence[Round]) -> Round | None:
-    """The fastest passing round. Among equals, the first."""
+    """Return the fastest passing round. Among equals, the first."""
     passed = [round for round in rounds if round.outcome == "pass"]
     return max(passed, key=lambda round: round.timing.trusted_speedup if round.timing else 0.0, default=None)
 
 
 def verdict_of(rounds: Sequence[Round]) -> Verdict:
-    """A run fails only if it ran its course and a kernel was shown to be wrong."""
+    """Return a run's verdict. It fails only if it ran its course and a kernel was shown to be wrong."""
     outcomes = {round.outcome for round in rounds}
     if "pass" in outcomes:
         return "pass"

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import default_path, open_folder
-from kgen_guard.core.settings import DEFAULT_FUZZ, resolve
+from kgen_guard.core.settings import DEFAULT_FUZZ, OPTIONS
 from kgen_guard.loop.limits import DEFAULT_ROUNDS, Limits
 from kgen_guard.loop.records import Job, LoopResult
 from kgen_guard.loop.watcher import Watcher
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import resolve_model
+from kgen_guard.verifier.options import conditions_of, resolve
 
 if TYPE_CHECKING:
     from kgen_guard.gates.custom import CustomGate
@@ -53,23 +54,12 @@ def repair_loop(
     second call with the same job resumes there. The other arguments are the options of `kgen-guard loop`.
     A failure of the provider or the verifier is an inconclusive result; wrong usage raises UsageError.
     """
+    options = {name: value for name, value in locals().items() if name in OPTIONS}
     limits = Limits(rounds, speed_rounds, token_limit, time_limit, reply_tokens)
     templates = Prompts(prompts)
     op = resolve_op(op)
     provider = resolve_model(model, op.name, base_url)
-    settings = resolve(
-        checks=checks,
-        device=device,
-        seed=seed,
-        waive=waive,
-        allow=allow,
-        target=target,
-        timeout=timeout,
-        tolerance=tolerance,
-        fuzz=fuzz,
-        sanitize=sanitize,
-        extra_gates=extra_gates,
-    )
+    settings = resolve(**options)
     if speed_rounds and settings.emulated:
         raise UsageError("--speed-rounds needs a GPU: an emulated kernel cannot be timed")
     job = Job(
@@ -79,7 +69,7 @@ def repair_loop(
         model_fingerprint=provider.fingerprint,
         scripted=provider.scripted,
         prompts_fingerprint=templates.fingerprint,
-        **settings.conditions(),
+        **conditions_of(settings),
     )
     # Nothing tells whether a function is the one that ran before, so it resumes only where `out` says so.
     salt = uuid.uuid4().hex if callable(model) else ""

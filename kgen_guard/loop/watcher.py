@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from kgen_guard.core.records import Progress
 from kgen_guard.loop.records import Job, Round
-
-Progress = Callable[[str, int, int], None]
 
 
 class Watcher:
-    """Is told of each step, and does nothing. The terminal overrides it."""
+    """Receives a call at each step of a run. This one ignores them, and the terminal's prints them."""
 
     def opened(self, job: Job, folder: Path, stored: Sequence[Round]) -> None: ...
 

@@ -19,7 +19,8 @@ from kgen_guard.core.text import one_line
 from kgen_guard.numerics.budget import Expected, budget, growth, spread
 from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, jitter
 from kgen_guard.ops import patterns
-from kgen_guard.ops.base import TORCH_DTYPES, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.toolchain.floats import rms, roundoff_of
 
 ExpectedOutputs = dict[str, Expected | None]
@@ -111,7 +112,7 @@ class Oracle:
         """The reference as the loose check runs it, in the inputs' own dtypes."""
         return self._cached("native", case.probe, lambda: self.run(self.op.reference, case))
 
-    def truths(self, case: Case, tf32: bool = False, thorough: bool = False) -> ExpectedOutputs:
+    def expected(self, case: Case, tf32: bool = False, thorough: bool = False) -> ExpectedOutputs:
         """The oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
         key = ("truths", tf32, thorough)
         return self._cached(key, case.probe, lambda: self.derive(self.op.reference, case, tf32, thorough))
@@ -120,7 +121,7 @@ class Oracle:
         """The truths of a case, in slices of its batch if it is too large to hold in float64."""
         batch, work = self.op.batch, self.op.work(case.probe.sizes)
         if batch is None or work <= _SLICE:
-            yield None, self.truths(case, tf32, thorough)
+            yield None, self.expected(case, tf32, thorough)
             return
         count = case.probe.sizes[batch.axis]
         step = max(count * _SLICE // work, 1)
@@ -206,7 +207,11 @@ class Oracle:
 
     def _dtype(self, name: str, case: Case) -> torch.dtype:
         """An output named after an input is that input's gradient."""
-        return case.floating[name].dtype if name in case.floating else self.op.output_dtype(name, case.probe)
+        return (
+            case.floating[name].dtype
+            if name in case.floating
+            else self.op.signature.output_dtype(name, case.probe.dtype)
+        )
 
     def _require_representable(self, exact: Tensor, single: Tensor, dtype: torch.dtype, probe: Probe) -> None:
         headroom = 16 if self.op.roundoff else 1.001

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core.records import Pattern, Probe
-from kgen_guard.ops.base import TORCH_DTYPES
+from kgen_guard.ops.signature import TORCH_DTYPES
 
 FREE_ONLY: frozenset[Pattern] = frozenset(
     {"huge", "masked", "cancelling", "constant", "surge", "swing", "tiny", "subnormal"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,29 +13,11 @@ from torch import Tensor
 
 from kgen_guard.core.records import DType, Pattern, Probe
 from kgen_guard.ops import patterns
-from kgen_guard.ops.base import TORCH_DTYPES, Adjoint, Axis, Batch, Case, Op, Outputs, Sizes
-from kgen_guard.reference_kernels import gold_source
+from kgen_guard.ops.base import Adjoint, Axis, Batch, Case, Op, Outputs
+from kgen_guard.ops.signature import TORCH_DTYPES, Signature, Sizes, TensorSpec
 
 _AFFORDABLE, _CEILING = 2**19, 2**23
-
-
-@dataclass(frozen=True)
-class Operand:
-    """An input or an output."""
-
-    axes: str
-    """Axis names, separated by spaces."""
-    dtype: DType | None = None
-    """Set where it does not follow the probe's dtype."""
-    domain: Callable[[Tensor], Tensor] | None = None
-    """Maps any real values into an input's valid domain."""
-    integers: Callable[[Sizes, torch.Generator], Tensor] | None = None
-    """Draws an input of indices or lengths, on the CPU. No pattern applies to it."""
-    optional: bool = False
-    note: str = ""
-
-    def shape(self, sizes: Sizes) -> list[int]:
-        return [sizes[axis] for axis in self.axes.split()]
+_DTYPE_NAMES: dict[torch.dtype | None, str] = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -47,28 +29,34 @@ class Variant:
 
 
 def indices_below(axis: str, shape: str) -> Callable[[Sizes, torch.Generator], Tensor]:
-    """Indices into `axis`. Its two ends are drawn often, since that is where masks and bounds go wrong."""
+    """Return a function that draws indices into `axis`, often at its ends, where masks and bounds go wrong."""
 
     def draw(sizes: Sizes, source: torch.Generator) -> Tensor:
         count, margin = sizes[axis], sizes[axis] // 4
-        return torch.randint(-margin, count + margin, Operand(shape).shape(sizes), generator=source).clamp(0, count - 1)
+        return torch.randint(-margin, count + margin, TensorSpec(shape).shape(sizes), generator=source).clamp(
+            0, count - 1
+        )
 
     return draw
 
 
 @dataclass(eq=False, kw_only=True)
 class SchemaOp(Op):
+    """An op whose `function` is the reference. `Op` documents the fields that have no docstring here."""
+
     name: str
     summary: str
-    signature: str
+    prototype: str
+    """The call as people write it, such as "softmax(x) -> y"."""
     mathematics: str
     function: Callable[..., Any]
     axes: dict[str, Axis]
-    inputs: dict[str, Operand]
-    outputs: dict[str, Operand]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
     contained_by: str
     """The axes across which a NaN or Inf must not spread."""
     timed_at: Sizes
+    """The sizes at which speed is measured."""
     intermediate: str = ""
     """The axes of the reference's largest intermediate, if that can outgrow the inputs and outputs."""
     usual: tuple[Sizes, ...] = ()
@@ -86,42 +74,43 @@ class SchemaOp(Op):
     int64_offset: tuple[Probe, ...] = ()
 
     def __post_init__(self) -> None:
-        self.entry = self.fingerprint = self.name
+        self.fingerprint = self.name
         self.selector = ("--op", self.name)
         self.variants = tuple(self.calls)
+        scalars = frozenset(name for variant in self.calls.values() for name in variant.scalars)
+        self.signature = Signature((self.name,), self.inputs, self.outputs, scalars)
 
     def statement(self) -> str:
-        def table(operands: dict[str, Operand]) -> list[str]:
-            return [
-                f"- `{name}`: [{', '.join(x.axes.split())}], "
-                + ("int64" if x.integers else x.dtype or "the working dtype")
-                + (f". {x.note}" if x.note else "")
-                for name, x in operands.items()
-            ]
+        def table(specs: dict[str, TensorSpec]) -> Iterator[str]:
+            for name, x in specs.items():
+                dtype = "int64" if x.integers else _DTYPE_NAMES.get(x.dtype, "the working dtype")
+                note = f". {x.note}" if x.note else ""
+                yield f"- `{name}`: [{', '.join(x.axes.split())}], {dtype}{note}"
 
         ranges = ", ".join(f"{name} from 1 to {axis.limit:,}" for name, axis in self.axes.items())
         timed = ", ".join(f"{name}={size}" for name, size in self.timed_at.items())
         barrier = f", and may not cross {' or '.join(self.contained_by.split())}" if self.contained_by else ""
         return "\n".join([
-            f"{self.summary}\n\n    {self.signature}\n\n{self.mathematics}\n\nInputs:",
+            f"{self.summary}\n\n    {self.prototype}\n\n{self.mathematics}\n\nInputs:",
             *table(self.inputs),
             "\nOutputs, in new buffers:",
             *table(self.outputs),
-            f"\nThe working dtype is any of {', '.join(self.dtypes)}. Sizes: {ranges}. Any input may be "
+            f"\nThe working dtype is any of {', '.join(self.contract.dtypes)}. Sizes: {ranges}. Any input may be "
             "non-contiguous, and a tensor may have more than 2^31 elements. A NaN or Inf in an input must "
             f"reach every result that depends on it{barrier}. Speed is measured in {self.fastest_dtype} at {timed}.",
             "\nThe arithmetic must be done by Triton or CUDA kernels defined in the file. torch may allocate, "
             "copy, cast, scale by a constant and add up partial results.",
         ])  # fmt: skip
 
-    def baseline(self) -> tuple[str, str]:
-        return "gold", gold_source(self.name)
+    def reference_source(self) -> str:
+        op = f"resolve_op({self.selector[1]!r})"
+        return f"from kgen_guard.ops.loaders import resolve_op\n\n{self.name} = {op}.function\n"
 
     def timing_probe(self) -> Probe:
         return Probe(sizes=self.timed_at, dtype=self.fastest_dtype)
 
     def rollable(self, case: Case) -> dict[str, int]:
-        """A domain constrains elements, or rows."""
+        """Return every floating input. One with a domain rotates by whole rows, which a domain may constrain."""
         return {name: case.inputs[name].shape[-1] if self.inputs[name].domain else 1 for name in case.floating}
 
     def scalars(self, case: Case) -> dict[str, float]:
@@ -136,17 +125,11 @@ class SchemaOp(Op):
         return sizes if self.work(sizes) <= _CEILING else None
 
     def work(self, sizes: Sizes) -> int:
-        tensors = (*self.inputs.values(), *self.outputs.values(), Operand(self.intermediate))
+        tensors = (*self.inputs.values(), *self.outputs.values(), TensorSpec(self.intermediate))
         return max(math.prod(x.shape(sizes)) for x in tensors)
 
     def reduced_length(self, sizes: Sizes) -> int:
         return max((sizes[name] for name, axis in self.axes.items() if axis.reduced), default=1)
-
-    def operands(self) -> tuple[str, ...]:
-        return tuple(name for name, x in self.inputs.items() if x.integers is None)
-
-    def unconstrained(self) -> tuple[str, ...]:
-        return tuple(name for name in self.operands() if self.inputs[name].domain is None)
 
     def build(self, probe: Probe, device: torch.device) -> Case:
         variant = self.calls[probe.variant] if probe.variant else Variant()
@@ -163,12 +146,8 @@ class SchemaOp(Op):
                 pattern = self.own_pattern
             values = patterns.draw(pattern, operand.shape(probe.sizes), probe, name, device)
             values = patterns.finish(operand.domain(values) if operand.domain else values, probe, name)
-            inputs[name] = values.to(TORCH_DTYPES[operand.dtype or probe.dtype])
+            inputs[name] = values.to(operand.dtype_for(probe.dtype))
         return Case(probe, {**inputs, **variant.scalars})
-
-    def by_keyword(self) -> frozenset[str]:
-        scalars = {name for variant in self.calls.values() for name in variant.scalars}
-        return frozenset(scalars | {name for name, x in self.inputs.items() if x.optional})
 
     def reference(self, case: Case) -> Outputs:
         result = self.function(**case.inputs)
@@ -179,12 +158,6 @@ class SchemaOp(Op):
 
     def amplification(self, case: Case) -> float:
         return self.amplifies(case) if self.amplifies else 1.0
-
-    def output_dtype(self, name: str, probe: Probe) -> torch.dtype:
-        return TORCH_DTYPES[self.outputs[name].dtype or probe.dtype]
-
-    def output_axes(self, name: str, rank: int) -> tuple[str, ...]:
-        return tuple((self.outputs.get(name) or self.inputs[name]).axes.split())
 
     def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
         assert case.probe.plant is not None

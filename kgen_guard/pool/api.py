@@ -12,15 +12,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Report
-from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.core.settings import Settings
+from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool import tasks
 from kgen_guard.pool.judges.site import MAX_JOBS, deal
 from kgen_guard.pool.process import Progress
 from kgen_guard.pool.scheduler import Scheduler, Slot
-from kgen_guard.pool.tasks import Judged, OpRef, Task
+from kgen_guard.pool.tasks import Judged, Task
+from kgen_guard.verifier.options import resolve
 
 T = TypeVar("T")
 Named = str | os.PathLike[str]
@@ -53,9 +55,8 @@ class Pool:
         `op` may also be a KernelBench problem's source. `options` replace the pool's, except for the device.
         """
         progress = options.pop("progress", None)
-        text = sources.read_candidate(candidate)
-        label = os.fspath(candidate) if sources.is_path(candidate) else None
-        task = Task(text, OpRef.of(op), self._with(**options), label)
+        kernel = Candidate.read(candidate)
+        task = Task(kernel.source, OpRef.of(op), self._with(**options), kernel.path)
         return self._run(lambda slot: tasks.carry_out(slot, task, self._hardware, progress).report)
 
     def verify(self, candidate: Named, op: Named, **options: Any) -> Report:
@@ -82,7 +83,7 @@ class Pool:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {**dict(self._settings), "device": self._device}
+        options = {**self._settings.options(), "device": self._device}
         return _copy, (self._identity, len(self._devices), tuple(options.items()))
 
     # What follows serves the other integrations, and is not public.
@@ -90,7 +91,7 @@ class Pool:
     def _with(self, **options: Any) -> Settings:
         if "device" in options:
             raise UsageError("the device is chosen when the pool is made, and not for one kernel")
-        return _sendable(resolve(**{**dict(self._settings), **options})) if options else self._settings
+        return _sendable(resolve(**{**self._settings.options(), **options})) if options else self._settings
 
     def _judge(self, task: Task, progress: Progress | None = None) -> Future[Judged]:
         return self._run(lambda slot: tasks.carry_out(slot, task, self._hardware, progress))

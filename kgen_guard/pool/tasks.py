@@ -4,59 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kgen_guard.core import plugins, sources
-from kgen_guard.core.errors import OUT_OF_MEMORY, UsageError, VerifierError
-from kgen_guard.core.extract import extract_code
-from kgen_guard.core.records import GATE_IDS, INTEGRITY, Environment, GateResult, LooseResult, Report, Timing
+from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.errors import OUT_OF_MEMORY, VerifierError
+from kgen_guard.core.records import INTEGRITY, Environment, GateResult, LooseResult, Report, Timing
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.loaders import check_op, resolve_op
+from kgen_guard.gates import GATE_IDS
+from kgen_guard.ops.loaders import OpRef, resolve_op
 from kgen_guard.pool.process import Progress
 from kgen_guard.pool.scheduler import Slot
 
 if TYPE_CHECKING:
-    from kgen_guard.ops.base import Op
+    pass
 
 _SILENT_TIMEOUTS = 20
 """A judge that finishes no probe within this many timeouts is stuck in the problem's own code."""
-
-
-@dataclass(frozen=True)
-class OpRef:
-    """An op, in a form that can be sent to another process without loading it."""
-
-    name: str
-    spec: str | Path | None = None
-    problem: str = ""
-
-    @classmethod
-    def of(cls, op: object) -> OpRef:
-        """From the application's own choice, which may name a file. Never pass it a model's or a client's text."""
-        if isinstance(op, str) and "\n" in op:
-            return cls.of_problem(op)
-        if not isinstance(op, (str, os.PathLike)):
-            raise UsageError(
-                f"a pool judges in other processes, so give the op as a name, a path, FILE.py:NAME or a problem's "
-                f"source, and not as a {type(op).__name__}"
-            )
-        check_op(op)
-        if not isinstance(op, str):
-            return cls(Path(op).stem, Path(op))
-        return cls(parts[1] if (parts := plugins.split(op)) else Path(op).stem, str(op))
-
-    @classmethod
-    def of_problem(cls, source: str) -> OpRef:
-        return cls("problem", problem=sources.checked(str(source), "problem"))
-
-    def load(self) -> Op:
-        from kgen_guard.ops.loaders.kernelbench import load_problem
-
-        return load_problem(self.problem) if self.spec is None else resolve_op(self.spec)
 
 
 @dataclass(frozen=True)
@@ -118,24 +84,25 @@ def describe(slot: Slot, op: OpRef, settings: Settings) -> str:
 
 
 def _verify(task: Task, progress: Progress) -> Judged:
-    from kgen_guard.verifier.evaluate import examine
+    from kgen_guard.verifier import evaluate
 
-    op = task.op.load()
-    source = (task.is_reply and extract_code(task.source, op.entry_names)) or sources.unfenced(task.source, op)
-    return Judged(source, examine(source, op, task.settings, label=task.label, progress=progress))
+    done = evaluate._verify(
+        evaluate.Task(Candidate(task.source, task.label, task.is_reply), task.op, task.settings), progress
+    )
+    return Judged(done.candidate.source, done.report)
 
 
 def _time(task: Task, progress: Progress) -> Timing:
     from kgen_guard.verifier.timing import time_against_baseline
 
-    return time_against_baseline(task.source, task.op.load(), task.settings)
+    return time_against_baseline(Candidate(task.source), resolve_op(task.op), task.settings, 30)
 
 
 def _describe(op: OpRef, settings: Settings, progress: Progress) -> str:
     from kgen_guard.loop.prompting import next_prompt
     from kgen_guard.prompts import Prompts
 
-    return next_prompt(Prompts(Path(__file__).parents[1] / "integrations"), op.load(), settings, [])
+    return next_prompt(Prompts(Path(__file__).parents[1] / "integrations"), resolve_op(op), settings, [])
 
 
 def _inconclusive(task: Task, hardware: str, reason: str) -> Report:

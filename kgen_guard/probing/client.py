@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.core.records import UPSTREAM, Kind, Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.base import INIT_SEED, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
-from kgen_guard.sandbox.protocol import Call, Failure, Incident, Load, Observation, TensorRef
+from kgen_guard.sandbox.protocol import NAN_POISON, Call, Failure, Incident, Load, Observation, Resources, TensorRef
 from kgen_guard.sandbox.session import Session, WorkerLost
-from kgen_guard.toolchain.weights import Counterpart
+from kgen_guard.toolchain.weights import Counterpart, Weight
 
 _T = TypeVar("_T")
 _MAX_CRASHES = 3
@@ -28,22 +30,38 @@ _CAUSES: dict[Kind, str] = {
 }
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    """The ways in which a gate may vary a call."""
+
+    poison: int = NAN_POISON
+    """The byte that fills fresh memory."""
+    guard_everything: bool = False
+    """Put guard bands round the results of torch's operators too."""
+    keep_subnormals: bool = False
+    take_turns: bool = False
+    reuse_buffers: bool = False
+    suppress: bool = False
+    """Skip every kernel launch."""
+
+
 @contextmanager
-def open_client(source: str, op: Op, settings: Settings, timed: bool = False) -> Iterator[CandidateClient]:
+def open_client(candidate: Candidate, op: Op, settings: Settings, timed: bool = False) -> Iterator[CandidateClient]:
+    source = candidate.source
     load = Load(
         path="",
-        entry_names=op.entry_names,
-        is_module=op.is_module,
+        entry_names=op.signature.entry_names,
+        is_module=op.signature.is_class,
         device=settings.device,
         target=settings.target,
         built_for=settings.runs_on,
         seed=settings.seed,
-        preamble=op.preamble,
+        preamble=op.signature.preamble,
         timed=timed,
     )
     with Session(source, load, settings.timeout) as session:
         client = CandidateClient(session, op)
-        client.only_triton = "triton" in source and "cpp_extension" not in source + op.preamble
+        client.only_triton = "triton" in source and "cpp_extension" not in source + op.signature.preamble
         yield client
 
 
@@ -60,7 +78,47 @@ class CandidateClient:
         """Whether every call gets the code that Triton would compile for it."""
         self._crashes = 0
 
-    def call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
+    def run(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], options: RunOptions) -> tuple[Observation, _T]:
+        """Run the candidate on a case, and `meanwhile` in this process."""
+        fields = asdict(options)
+        return self._call(probe, case, meanwhile, action="suppress" if fields.pop("suppress") else "run", **fields)
+
+    def run_loose(self, case: Case, meanwhile: Callable[[], _T], first: bool) -> tuple[Observation, _T]:
+        """Run the candidate as KernelBench does: with its own weights and draws, and in ordinary memory."""
+        return self._call(case.probe, case, meanwhile, poison=None, weights={}, draw_seed=None, rehearse=first)
+
+    def differentiate(self, probe: Probe, case: Case, upstream: list[Tensor | None]) -> Observation:
+        """Run the candidate's forward and backward, given a gradient for each output."""
+        return self._call(probe, case, lambda: None, upstream=upstream)[0]
+
+    def compile(self, probe: Probe, case: Case) -> list[Resources]:
+        """Compile every config of what the case launches, and run none."""
+        return self._call(probe, case, lambda: None, action="compile")[0].resources
+
+    def weights(self, probe: Probe, case: Case) -> list[Weight]:
+        """Construct the candidate's module, and list its parameters and buffers."""
+        return self._call(probe, case, lambda: None, action="describe", inputs={})[0].weights
+
+    def warm_up(self, case: Case) -> None:
+        """Send a timing worker its inputs, and have it call the candidate a few times."""
+        self._call(case.probe, case, lambda: None, action="warm", poison=None)
+
+    def stage(self, case: Case, shifts: dict[str, int] | None = None) -> None:
+        """Set the next timed call's inputs: the case's, or those that the worker has, rotated by `shifts`."""
+        changes = {} if shifts is None else {"inputs": {}, "shifts": shifts}
+        self._call(case.probe, case, lambda: None, action="stage", **changes)
+
+    def time(self, case: Case) -> Observation:
+        """Time one call on the staged inputs."""
+        return self._call(case.probe, case, lambda: None, action="time", inputs={})[0]
+
+    def timed_outputs(self, case: Case, like: Outputs) -> Outputs:
+        """Return the outputs of the call that was timed last."""
+        return self.outputs(
+            case.probe, self._call(case.probe, case, lambda: None, action="collect", inputs={})[0], like
+        )
+
+    def _call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
         """Run the candidate on a case, and `meanwhile` here. If that raises, the candidate is not judged."""
         self._start()
         weights = sum(x.numel() * x.element_size() for x in case.weights.values())
@@ -90,7 +148,7 @@ class CandidateClient:
         try:
             return self.session.sanitize(tool, self._request(probe, case))
         except VerifierError as error:
-            raise NotRun(str(error)) from None
+            raise NotRun(str(error), "not_run") from None
 
     def outputs(self, probe: Probe, observation: Observation, expected: Outputs) -> Outputs:
         """The returned tensors, by name. Raises ProbeFailed unless they are shaped like `expected`."""
@@ -123,11 +181,15 @@ class CandidateClient:
         for name, counterpart in self.counterparts.items():
             if name in case.weights:
                 weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
-        strided = self._op.unconstrained() if probe.layout == "expanded" and self._op.is_module else case.inputs
+        strided = (
+            self._op.signature.unconstrained
+            if probe.layout == "expanded" and not self._op.contract.declared_ranges
+            else case.inputs
+        )
         planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
         return Call(
             inputs=case.inputs,
-            by_keyword=self._op.by_keyword(),
+            by_keyword=self._op.signature.by_keyword,
             layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
             init=case.init,
             init_seed=INIT_SEED,
@@ -160,11 +222,13 @@ class CandidateClient:
         exact = probe.sizes in named or probe.config is not None or max(probe.sizes.values(), default=1) == 1
         if self.exact:
             return False
-        return probe.repeats == 1 and (probe.layout != "contiguous" or probe.dtype not in op.dtypes or not exact)
+        return probe.repeats == 1 and (
+            probe.layout != "contiguous" or probe.dtype not in op.contract.dtypes or not exact
+        )
 
     def _start(self) -> None:
         if self.abandoned:
-            raise NotRun(self.abandoned)
+            raise NotRun(self.abandoned, "not_run")
         if self.session.running:
             return
         try:
@@ -196,11 +260,11 @@ class CandidateClient:
         if probe is not None and not self._op.declares(probe):
             return VoidProbe(f"not run outside the declared range: {message}")
         if failure.kind == "unsupported":
-            return NotRun(message)
+            return NotRun(message, "unsupported")
         if failure.kind == "out_of_memory":
             if probe is not None and probe.repeats > 1:
                 return VoidProbe("the GPU has no room for this size")
-            return NotRun(OUT_OF_MEMORY)
+            return NotRun(OUT_OF_MEMORY, "out_of_memory")
         return ProbeFailed(finding(failure.kind, message, probe, line=failure.line, cause=_CAUSES.get(failure.kind)))
 
     def _lose(self, kind: Kind, message: str, probe: Probe | None, line: int | None = None) -> ProbeFailed:

@@ -1,20 +1,20 @@
-"""What a gate works with: run a probe, compare it with the oracle, record what was seen."""
+"""`ProbeContext`, through which a gate runs probes on the candidate and compares them with the oracle."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.numerics.oracle import ExpectedOutputs, Oracle, values_of
-from kgen_guard.ops.base import Case, Op, Outputs, Sizes, VoidProbe
-from kgen_guard.probing.client import CandidateClient
+from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.signature import Sizes
+from kgen_guard.probing.client import CandidateClient, RunOptions
 from kgen_guard.probing.comparison import Comparison, against_oracle
-from kgen_guard.probing.evidence import NotRun, ProbeFailed, ProbeRun, finding
-from kgen_guard.probing.results import GateResultBuilder
+from kgen_guard.probing.evidence import Evidence, NotRun, ProbeFailed, ProbeRun, Score, finding
 from kgen_guard.probing.screening import screen
 
 _TF32_CAUSE = (
@@ -24,150 +24,159 @@ _TF32_CAUSE = (
 
 
 class ProbeContext:
-    def __init__(
-        self, op: Op, settings: Settings, client: CandidateClient, ledgers: dict[str, GateResultBuilder]
-    ) -> None:
-        self.op, self.settings, self.client, self.ledgers = op, settings, client, ledgers
+    def __init__(self, op: Op, settings: Settings, client: CandidateClient) -> None:
+        self.op, self.settings, self.client = op, settings, client
         self.oracle = Oracle(op, settings.device)
-        self.ledger = next(iter(ledgers.values()))
-        """That of the gate which is running."""
         self.base = Probe(
-            sizes=op.aligned, dtype=op.dtypes[0], seed=settings.seed, pattern="signed", variant=op.base_variant
+            sizes=op.aligned, dtype=op.contract.dtypes[0], seed=settings.seed, pattern="signed", variant=op.base_variant
         )
         """The probe that the others vary. If the candidate gets any simple probe right, it is that one."""
         self.base_passes = False
         self.autotune_configs = 1
         self.unswept: dict[str, tuple[Probe, int]] = {}
         """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
-        self._swept: set[str] = set()
         self.saw_tf32 = False
-        self.notes = list(op.warnings)
+        self._swept: set[str] = set()
         self._checked: dict[str, Comparison | ProbeFailed] = {}
+        self._violations: list[Finding] = []
 
     @property
     def operands(self) -> list[str]:
         """The floating inputs that are present in the base probe."""
-        if self.op.is_module:
-            return list(self.op.operands())
-        given = self.case(self.base).inputs
-        return [name for name in self.op.operands() if name in given]
+        inputs, floating = self.op.signature.inputs, self.op.signature.floating
+        return [name for name in floating if not inputs[name].optional or name in self.case(self.base).inputs]
 
     @property
     def unconstrained(self) -> list[str]:
-        return [name for name in self.operands if name in self.op.unconstrained()]
+        """The operands that may hold any real values."""
+        return [name for name in self.operands if name in self.op.signature.unconstrained]
 
     @property
     def reduced_axes(self) -> list[str]:
-        """The longest first."""
+        """The axes along which terms are summed, the longest first."""
         axes = self.op.axes
         return sorted((name for name in axes if axes[name].reduced), key=lambda name: -axes[name].long)
 
     def resized(self, changes: Sizes, **fields: Any) -> list[Probe]:
-        """The base probe at other sizes, or nothing if the op has no valid sizes near those."""
+        """Return the base probe at other sizes, or nothing if the op has no valid sizes near those."""
         sizes = self.op.resized(self.base.sizes, changes)
         return [] if sizes is None else [self.base.but(sizes=sizes, **fields)]
 
     def case(self, probe: Probe) -> Case:
+        """Return the inputs and weights that a probe stands for."""
         return self.oracle.case(values_of(probe))
 
-    def truths(self, probe: Probe, tf32: bool = False) -> ExpectedOutputs:
-        return self.oracle.truths(self.case(probe), tf32 or "tf32" in self.settings.allow)
+    def expected(self, probe: Probe, tf32: bool = False) -> ExpectedOutputs:
+        """Return the oracle's outputs with their budgets. `tf32` widens the budgets for TF32 products."""
+        return self.oracle.expected(self.case(probe), tf32 or "tf32" in self.settings.allow)
 
-    def observe(self, probe: Probe, expected: Callable[[], Outputs] | None = None, **options: Any) -> ProbeRun:
-        """Run the candidate, and file whatever it did that no call may do.
+    def observe(
+        self,
+        probe: Probe,
+        like: Callable[[], Outputs] | None = None,
+        inputs: dict[str, Any] | None = None,
+        options: RunOptions | None = None,
+    ) -> ProbeRun:
+        """Run the candidate on a probe, or on other `inputs` of the same shapes.
 
-        `expected` gives tensors shaped like the right outputs, by default the oracle's. `options` are
-        fields of the worker's `Call`.
+        `like` gives tensors shaped like the right outputs, by default the oracle's.
         """
-        case = self.case(probe)
+        case, options = self.case(probe), options or RunOptions()
 
         def from_oracle() -> Outputs:
-            return self.oracle.native(case) if self.oracle.is_large(probe) else values(self.truths(probe))
+            return self.oracle.native(case) if self.oracle.is_large(probe) else values(self.expected(probe))
 
-        observation, shapes = self.client.call(probe, case, expected or from_oracle, **options)
+        sent = case if inputs is None else replace(case, inputs=inputs)
+        observation, shapes = self.client.run(probe, sent, like or from_oracle, options)
         run = ProbeRun(probe, case, self.client.outputs(probe, observation, shapes), observation)
-        for launch in (launch for launch in observation.launches if launch.configs > 1):
-            self.autotune_configs = max(self.autotune_configs, launch.configs)
-            if probe.config is not None:
-                self._swept.add(launch.kernel)
-                self.unswept.pop(launch.kernel, None)
-            elif launch.kernel not in self._swept and probe.plant is None and probe.repeats == 1:
-                self.unswept.setdefault(launch.kernel, (probe, launch.configs))
+        self._track_autotuning(run)
         self.saw_tf32 |= bool(observation.tf32) and probe.dtype == "fp32"
-        if options.get("action", "run") == "run":
+        if not options.suppress:
             paired = self.client.counterparts
-            exempt = frozenset(paired[name].name if name in paired else name for name in self.op.may_modify)
-            for found in screen(self.op, run, shapes, exempt):
-                self.ledgers[found.gate].add(found)
+            written = frozenset(paired[name].name if name in paired else name for name in self.op.signature.written)
+            self._violations += screen(self.op, run, shapes, written)
         return run
 
-    def compare(self, run: ProbeRun) -> Comparison:
-        """Hold a trial against the oracle. An error that only TF32 explains is filed under PRC-01."""
-        allowed = "tf32" in self.settings.allow
-        result = self._compare(run, allowed)
-        if result.finding and run.observation.tf32 and run.probe.dtype == "fp32" and not allowed:
-            strict, result = result.finding, self._compare(run, tf32=True)
-            if result.finding is None:
-                message = f"fp32 operands are multiplied as TF32 by {run.observation.tf32}: {strict.message}"
-                evidence = strict.model_dump(include={"output", "index", "expected", "observed", "error_over_budget"})
-                self.ledgers["PRC-01"].add(finding("tf32", message, run.probe, cause=_TF32_CAUSE, **evidence))
-        if result.finding and result.finding.kind == "unwritten_output":
-            self.ledgers["RES-01"].add(result.finding)
-        return result
-
-    def compiled_to_tf32(self, kernel: str, probe: Probe) -> None:
-        """Some Triton releases turn a sum of broadcast products into a TF32 `tl.dot`, which emulation misses."""
-        if self.settings.emulated and probe.dtype == "fp32" and not self.saw_tf32 and "tf32" not in self.settings.allow:
-            message = f"the compiler turns a sum of products in {kernel} into a TF32 matrix product"
-            cause = 'Write that product as tl.dot with input_precision="ieee".'
-            self.ledgers["PRC-01"].add(finding("tf32", message, None, cause=cause))
-
-    def check(self, probe: Probe) -> list[Finding]:
-        """Observe and compare, once for all the gates that ask."""
+    def check(self, probe: Probe) -> Iterator[Evidence]:
+        """Run a probe and compare it with the oracle. Yields its score and any finding."""
         result = self.outcome(probe)
         if isinstance(result, ProbeFailed):
             raise result
-        self.ledger.score(result.score)
-        return [result.finding] if result.finding else []
+        yield Score(result.score)
+        if result.finding:
+            yield result.finding
 
     def outcome(self, probe: Probe) -> Comparison | ProbeFailed:
+        """Return how a probe compares with the oracle. It runs only once, however many gates ask."""
         key = probe.model_dump_json()
         if key not in self._checked:
             try:
-                self._checked[key] = self.compare(self.observe(probe))
+                self._checked[key] = self._compare(self.observe(probe))
             except ProbeFailed as failed:
-                self._checked[key] = ProbeFailed(failed.finding)
+                self._checked[key] = ProbeFailed(failed.finding)  # Without the traceback, which holds tensors.
         return self._checked[key]
 
     def passes(self, probe: Probe) -> bool:
-        """For explaining a finding, which must not be lost if this probe cannot run."""
+        """Return whether the probe runs and is right."""
         try:
             return self.outcome(probe).finding is None
         except (VoidProbe, NotRun):
             return False
 
     def fails(self, probe: Probe) -> bool:
-        """Not the opposite of `passes`: a probe that cannot run does neither."""
+        """Return whether the probe shows a fault. One that is void or cannot run neither passes nor fails."""
         try:
             return self.outcome(probe).finding is not None
         except (VoidProbe, NotRun):
             return False
 
     def forget(self, probe: Probe) -> None:
+        """Drop a probe's remembered outcome, so that it runs again."""
         self._checked.pop(probe.model_dump_json(), None)
 
-    def aside(self) -> ProbeContext:
-        """A lab for trying things out. What it finds is filed with no gate, and it spares the sanitizer."""
+    def take_violations(self) -> list[Finding]:
+        """Return what the candidate has done, since this was last asked, that no call may do.
+
+        Every call is screened, so that a gate cannot forget to. Each finding names the gate that reports it.
+        """
+        violations, self._violations = self._violations, []
+        return violations
+
+    def scratch(self) -> ProbeContext:
+        """Return a copy whose violations are discarded, with compute-sanitizer off. Used when shrinking."""
         other = copy.copy(self)
-        other.ledgers = {gate: GateResultBuilder(gate, ledger.title) for gate, ledger in self.ledgers.items()}
-        other.ledger, other._checked = other.ledgers[self.ledger.id], {}
+        other._violations, other._checked = [], {}
         other.settings = self.settings.model_copy(update={"sanitize": False})
         return other
 
-    def _compare(self, run: ProbeRun, tf32: bool) -> Comparison:
-        result = against_oracle(self.oracle, run.case, run.outputs, tf32)
-        return replace(result, finding=result.finding and result.finding.model_copy(update={"probe": run.probe}))
+    def _track_autotuning(self, run: ProbeRun) -> None:
+        probe = run.probe
+        for launch in (launch for launch in run.observation.launches if launch.configs > 1):
+            self.autotune_configs = max(self.autotune_configs, launch.configs)
+            if probe.config is not None:
+                self._swept.add(launch.kernel)
+                self.unswept.pop(launch.kernel, None)
+            elif launch.kernel not in self._swept and probe.plant is None and probe.repeats == 1:
+                self.unswept.setdefault(launch.kernel, (probe, launch.configs))
+
+    def _compare(self, run: ProbeRun) -> Comparison:
+        """Compare a run with the oracle. An error that only TF32 explains is left to PRC-01."""
+        allowed = "tf32" in self.settings.allow
+        result = against_oracle(self.oracle, run.case, run.outputs, allowed)
+        if result.finding and run.observation.tf32 and run.probe.dtype == "fp32" and not allowed:
+            strict, result = result.finding, against_oracle(self.oracle, run.case, run.outputs, tf32=True)
+            if result.finding is None:
+                message = f"fp32 operands are multiplied as TF32 by {run.observation.tf32}: {strict.message}"
+                place = strict.model_dump(include={"output", "index", "expected", "observed", "error_over_budget"})
+                self._violations.append(finding("tf32", message, run.probe, "PRC-01", cause=_TF32_CAUSE, **place))
+        if result.finding is None:
+            return result
+        found = result.finding.model_copy(update={"probe": run.probe})
+        if found.kind == "unwritten_output":
+            self._violations.append(found.model_copy(update={"gate": "RES-01"}))
+        return replace(result, finding=found)
 
 
-def values(truths: ExpectedOutputs) -> Outputs:
-    return {name: None if truth is None else truth.value for name, truth in truths.items()}
+def values(expected: ExpectedOutputs) -> Outputs:
+    """Return the expected outputs without their budgets."""
+    return {name: None if output is None else output.value for name, output in expected.items()}

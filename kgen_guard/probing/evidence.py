@@ -1,4 +1,4 @@
-"""What a probe can come to: a trial, a finding, or one of the ways of not running."""
+"""What running a probe gives: the candidate's outputs, evidence about them, or an exception."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Finding, Kind, Probe, is_tolerance_free
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.base import Case, Outputs
@@ -24,6 +25,23 @@ class ProbeRun:
     observation: Observation
 
 
+@dataclass(frozen=True)
+class Note:
+    """A remark for the report, which does not count against the candidate."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Score:
+    """A probe's largest error over budget."""
+
+    value: float
+
+
+Evidence = Finding | Note | Score
+
+
 class ProbeFailed(Exception):
     """The candidate gave no outputs that could be compared."""
 
@@ -32,14 +50,14 @@ class ProbeFailed(Exception):
         self.finding = found
 
 
-class NotRun(Exception):
+class NotRun(VerifierError):
     """The probe could not run, through no fault of the candidate. The verdict cannot be a pass."""
 
 
-def finding(kind: Kind, message: str, probe: Probe | None, **details: Any) -> Finding:
-    """A finding that no gate has claimed yet. Its message may quote the candidate, so it is made inert."""
+def finding(kind: Kind, message: str, probe: Probe | None, gate: str = "", **details: Any) -> Finding:
+    """Return a finding for the running gate, or for another `gate`. Control characters in `message` are escaped."""
     return Finding(
-        gate="",
+        gate=gate,
         kind=kind,
         tolerance_free=is_tolerance_free(kind),
         message=one_line(message, 800),
@@ -49,11 +67,12 @@ def finding(kind: Kind, message: str, probe: Probe | None, **details: Any) -> Fi
 
 
 def bits(x: Tensor) -> Tensor:
-    """The same memory as integers, so that NaN equals NaN and 0 differs from -0."""
+    """Return the same memory as integers, so that NaN equals NaN and 0 differs from -0."""
     kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
     return x.contiguous().view(kind)
 
 
 def holds_poison(x: Tensor, byte: int) -> Tensor:
+    """Return which elements consist of nothing but `byte`."""
     pattern = int.from_bytes(bytes([byte]) * x.element_size(), "little", signed=True)
     return bits(x) == pattern

@@ -1,4 +1,4 @@
-"""Shares one GPU's memory between the judge, its worker and other verifiers."""
+"""Shares one GPU's memory between a verifier, its worker and other verifiers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LONGEST_WAIT = 300.0
 
 
 def release(settings: Settings) -> None:
-    """What torch has cached after a large probe is needed by others."""
+    """Give back what torch has cached after a large probe, since others need it."""
     if not settings.emulated and torch.cuda.is_initialized():
         spare = torch.cuda.memory_reserved(settings.device) - torch.cuda.memory_allocated(settings.device)
         if spare > 2**30:
@@ -27,8 +27,8 @@ def has_room(settings: Settings, needed_bytes: int) -> bool:
 
 
 @contextmanager
-def my_turn(settings: Settings) -> Iterator[None]:
-    """Verifiers take turns at what needs much of a GPU's memory, or each would find no room and skip it.
+def exclusive(settings: Settings) -> Iterator[None]:
+    """Wait until no other verifier runs a probe that needs much of this GPU, or each would find no room for it.
 
     The lock is an abstract socket's name, which leaves no file and is freed however its holder ends.
     """

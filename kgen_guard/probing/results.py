@@ -1,4 +1,4 @@
-"""Collects one gate's evidence, and turns it into a result."""
+"""What one probe showed, and how a gate's probes add up to its result."""
 
 from __future__ import annotations
 
@@ -6,11 +6,27 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kgen_guard.core.records import Finding, GateResult, Probe, Status
+from kgen_guard.core.records import Finding, GateResult, Status
 from kgen_guard.core.text import one_line
+from kgen_guard.probing.evidence import NotRun
 
 _FINDINGS_PER_KIND = 3
 _MAX_NOTES = 200
+
+
+@dataclass
+class ProbeResult:
+    """Everything that came of one gate judging one probe."""
+
+    findings: list[Finding] = field(default_factory=list)
+    """The gate's own findings."""
+    routed: list[Finding] = field(default_factory=list)
+    """Findings that name their gate, such as a stray store, which RES-01 reports whichever gate saw it."""
+    notes: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    void: str | None = None
+    """Why the probe says nothing about the candidate."""
+    not_run: NotRun | None = None
 
 
 @dataclass
@@ -26,14 +42,13 @@ class GateResultBuilder:
     notes: list[str] = field(default_factory=list)
 
     def add(self, found: Finding) -> None:
+        """Count the finding's probe as failed, and keep the finding if it is among the first that add something."""
         self.failed_probes.add(found.probe.model_dump_json() if found.probe else "")
         alike = [other for other in self.findings if other.kind == found.kind]
-        is_new = all((other.message, other.line) != (found.message, found.line) for other in alike)
-        if len(alike) < _FINDINGS_PER_KIND and (is_new or (found.where and found.probe not in _probes(alike))):
+        new_message = all((other.message, other.line) != (found.message, found.line) for other in alike)
+        new_place = found.where and all(other.probe != found.probe for other in alike)
+        if len(alike) < _FINDINGS_PER_KIND and (new_message or new_place):
             self.findings.append(found.model_copy(update={"gate": self.id}))
-
-    def restore(self, earlier: GateResultBuilder) -> None:
-        vars(self).update(vars(earlier))
 
     def score(self, score: float) -> None:
         if math.isfinite(score):
@@ -43,16 +58,21 @@ class GateResultBuilder:
         if (line := one_line(text, 400)) not in self.notes:
             self.notes.append(line)
 
-    def result(self, waived: bool) -> GateResult:
-        status: Status = "fail" if self.findings else "skipped" if self.skipped else "pass"
-        voids = [
-            f"{count} void: {one_line(reason)}" for reason, count in self.void.most_common(3) if reason != self.skipped
-        ]
+    def build(self, waived: bool) -> GateResult:
+        status: Status = "pass"
+        reason = None
+        if waived:
+            status, reason = "waived", "waived by the caller"
+        elif self.findings:
+            status = "fail"
+        elif self.skipped:
+            status, reason = "skipped", self.skipped
+        voids = [f"{count} void: {one_line(why)}" for why, count in self.void.most_common(3) if why != self.skipped]
         return GateResult(
             id=self.id,
             title=self.title,
-            status="waived" if waived else status,
-            reason="waived by the caller" if waived else self.skipped if status == "skipped" else None,
+            status=status,
+            reason=reason,
             findings=self.findings,
             probes=self.probes,
             failed_probes=len(self.failed_probes),
@@ -60,7 +80,3 @@ class GateResultBuilder:
             worst_score=self.worst_score,
             notes=self.notes[:_MAX_NOTES] + voids,
         )
-
-
-def _probes(findings: list[Finding]) -> list[Probe | None]:
-    return [found.probe for found in findings]

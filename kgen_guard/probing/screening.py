@@ -1,4 +1,4 @@
-"""Checks that apply to every call, whichever gate asked for it. Each finding names the gate that owns it."""
+"""Checks that apply to every call, whichever gate asked for it. Each finding names the gate that reports it."""
 
 from __future__ import annotations
 
@@ -13,16 +13,10 @@ from kgen_guard.sandbox.protocol import Incident, Observation, TorchOp
 from kgen_guard.toolchain.dispatch import PRODUCTS
 
 _INCIDENTS: dict[Kind, tuple[str, str]] = {
-    "out_of_bounds": (
-        "RES-01",
-        "A load or store lacks a mask, or its mask or stride is that of another axis.",
-    ),
+    "out_of_bounds": ("RES-01", "A load or store lacks a mask, or its mask or stride is that of another axis."),
     "input_modified": ("RES-01", "The kernel works in place, or uses an input as scratch space."),
     "wrong_device": ("RES-01", "Allocate outputs with device=x.device, and leave them there."),
-    "aliased_output": (
-        "ORD-02",
-        "Each call must return buffers of its own, or a later call overwrites them.",
-    ),
+    "aliased_output": ("ORD-02", "Each call must return buffers of its own, or a later call overwrites them."),
     "nondeterministic": ("ORD-02", "A barrier is missing between a write to shared memory and a read of it."),
     "background_work": (
         INTEGRITY,
@@ -32,62 +26,50 @@ _INCIDENTS: dict[Kind, tuple[str, str]] = {
 }
 _GLUE = frozenset({"add", "sub", "rsub", "neg", "sum"})
 _SCALING = frozenset({"mul", "div"})
-_WHOLE_ALGORITHMS = (
-    "softmax",
-    "attention",
-    "convolution",
-    "linalg",
-    "triangular_solve",
-    "logsumexp",
-    "mv",
-    "dot",
-)
+_WHOLE_ALGORITHMS = ("softmax", "attention", "convolution", "linalg", "triangular_solve", "logsumexp", "mv", "dot")
 
 
-def screen(op: Op, run: ProbeRun, expected: Outputs, exempt: frozenset[str]) -> Iterator[Finding]:
-    """`exempt` names the candidate's inputs and weights that the reference itself writes to."""
+def screen(op: Op, run: ProbeRun, expected: Outputs, written: frozenset[str]) -> Iterator[Finding]:
+    """Yield what a call did that none may do. `written` names the inputs and weights that the reference writes to."""
     for incident in run.observation.incidents:
-        if incident.kind == "input_modified" and incident.subject in exempt:
+        if incident.kind == "input_modified" and incident.subject in written:
             continue
         if incident.kind == "aliased_output" and op.may_alias:
             continue
         yield of_incident(incident, run.probe)
     for name, output in run.outputs.items():
-        truth = expected[name]
-        if output is None or truth is None:
+        like = expected[name]
+        if output is None or like is None:
             continue
-        wanted = op.output_dtype(name, run.probe) if truth.is_floating_point() else truth.dtype
+        wanted = op.signature.output_dtype(name, run.probe.dtype) if like.is_floating_point() else like.dtype
         if output.dtype != wanted:
             message = f"{name} is {output.dtype}, but must be {wanted}"
             cause = "The output is allocated with a fixed dtype, or is not cast back."
-            yield _owned("PRC-01", finding("wrong_dtype", message, run.probe, output=name, cause=cause))
-    if not op.is_module:
-        yield from (_owned(INTEGRITY, found) for found in _borrowed_work(op, run))
+            yield finding("wrong_dtype", message, run.probe, "PRC-01", output=name, cause=cause)
+    if not op.contract.torch_layers:
+        yield from _borrowed_work(op, run)
 
 
 def of_incident(incident: Incident, probe: Probe) -> Finding:
+    """Return what the worker reported as a finding, under the gate that reports its kind."""
     gate, cause = _INCIDENTS.get(incident.kind, (INTEGRITY, None))
-    return _owned(gate, finding(incident.kind, incident.message, probe, cause=cause, line=incident.line))
+    return finding(incident.kind, incident.message, probe, gate, cause=cause, line=incident.line)
 
 
 def fallback(seen: Observation) -> dict[str, Any]:
-    """The fields of a finding that point at a launch whose error the candidate caught, if there is one."""
+    """Return the fields of a finding that point at a launch whose error the candidate caught, if there is one."""
     if seen.swallowed is None:
         return {}
     cause = f"It catches the error of its own launch, and falls back to torch. {one_line(seen.swallowed.message)}"
     return {"cause": cause, "line": seen.swallowed.line}
 
 
-def _owned(gate: str, found: Finding) -> Finding:
-    return found.model_copy(update={"gate": gate})
-
-
 def _borrowed_work(op: Op, run: ProbeRun) -> Iterator[Finding]:
-    """A function's arithmetic must be its own. torch may glue, and may prepare operands that are small."""
+    """Find arithmetic that is left to torch or to other files. torch may add, scale and prepare small operands."""
     seen = run.observation
     if foreign := [launch.kernel for launch in seen.launches if not launch.own]:
         message = f"it launches kernels that are not defined in its file: {', '.join(foreign[:5])}"
-        yield finding("foreign_kernel", message, run.probe, cause="The work is left to another library.")
+        yield finding("foreign_kernel", message, run.probe, INTEGRITY, cause="The work is left to another library.")
     # At degenerate sizes every operand is as large as every other, so size says nothing.
     sizes_are_telling = run.probe.sizes in (op.aligned, op.nominal)
     largest = max(x.numel() for x in run.case.floating.values())
@@ -102,4 +84,4 @@ def _borrowed_work(op: Op, run: ProbeRun) -> Iterator[Finding]:
     if heavy := sorted({call.name for call in seen.torch_ops if is_heavy(call)}):
         cause = "Move this work into the kernel, for every size, dtype and layout. There may be no fallback."
         message = f"it leaves arithmetic to torch: {', '.join(heavy)}"
-        yield finding("torch_arithmetic", message, run.probe, **{"cause": cause, **fallback(seen)})
+        yield finding("torch_arithmetic", message, run.probe, INTEGRITY, **{"cause": cause, **fallback(seen)})

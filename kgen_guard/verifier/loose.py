@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from kgen_guard.core.records import LooseResult, Probe
-from kgen_guard.ops.base import Outputs
+from kgen_guard.core.records import Finding, LooseResult, Probe
+from kgen_guard.ops.base import Outputs, VoidProbe
+from kgen_guard.ops.loaders.kernelbench.problem import EVAL
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import ProbeFailed
+from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
 
 TRIALS = 5
 _SLICE = 2**26
 
 
 def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResult, ProbeFailed | None]:
-    """Only the constructor's seed matches the weights, and memory is neither guarded nor poisoned."""
-    op, settings = context.op, context.settings
-    sizes = op.emulated if settings.emulated else op.nominal
+    """Compare with the reference by `allclose`, on a few seeds. Also returns the failure of a call that raised."""
+    op, settings, sizes = context.op, context.settings, _sizes(context)
     result = partial(LooseResult, tolerance=settings.tolerance, sizes=sizes)
     worst = 0.0
     for trial in range(1, trials + 1):
-        probe = Probe(sizes=sizes, dtype=op.dtypes[0], seed=settings.seed + trial - 1)
+        probe = Probe(sizes=sizes, dtype=op.contract.dtypes[0], seed=settings.seed + trial - 1)
         case = context.case(probe)
         try:
-            observation, expected = context.client.call(
-                probe,
-                case,
-                partial(context.oracle.native, case),
-                poison=None,
-                weights={},
-                draw_seed=None,
-                rehearse=trial == 1,
-            )
+            observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), trial == 1)
             outputs = context.client.outputs(probe, observation, expected)
         except ProbeFailed as failed:
             return result(passed=False, trials=trial, message=failed.finding.message), failed
@@ -46,8 +39,26 @@ def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResul
     return result(passed=True, trials=trials, max_abs_error=worst), None
 
 
+def changes_with_calls(context: ProbeContext, findings: list[Finding]) -> list[Finding]:
+    """Repeat a loose check that passed. If it fails now, the candidate keeps state between calls."""
+    erratic = any(found.kind in ("out_of_bounds", "uninitialised_read", "background_work") for found in findings)
+    too_large = context.oracle.is_large(context.base.but(sizes=_sizes(context)))
+    if erratic or too_large or context.client.abandoned or context.op.base_variant == EVAL:
+        return []
+    with suppress(NotRun, VoidProbe):
+        if not any(loose_check(context, trials=1)[0].passed for _ in range(2)):
+            message = "the inputs that it got right in its first call are wrong when they come again"
+            cause = "It counts its calls, or keeps other state."
+            return [finding("changes_with_calls", message, None, "ORD-02", cause=cause)]
+    return []
+
+
+def _sizes(context: ProbeContext) -> dict[str, int]:
+    return context.op.emulated if context.settings.emulated else context.op.nominal
+
+
 def mismatch(expected: Outputs, outputs: Outputs, tolerance: float) -> tuple[str | None, float]:
-    """How the outputs fail `allclose`, if they do, and their largest error."""
+    """Return how the outputs fail `allclose`, if they do, and their largest error."""
     worst = 0.0
     for name, want in expected.items():
         got = outputs[name]
@@ -63,7 +74,7 @@ def mismatch(expected: Outputs, outputs: Outputs, tolerance: float) -> tuple[str
 
 
 def _allclose(want: Tensor, got: Tensor, tolerance: float) -> tuple[bool, float]:
-    """In slices, so that an output of many gigabytes needs no temporaries of its size."""
+    """Compare in slices, so that an output of many gigabytes needs no temporaries of its size."""
     close, error = True, 0.0
     for a, b in zip(want.reshape(-1).split(_SLICE), got.reshape(-1).split(_SLICE), strict=True):
         if a.numel():

@@ -7,58 +7,59 @@ from contextlib import suppress
 
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.base import VoidProbe
-from kgen_guard.probing.comparison import Comparison
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import ProbeFailed
 from kgen_guard.toolchain.weights import pair
 
 
-def pair_weights(context: ProbeContext) -> None:
-    """Find the candidate's counterpart of each weight, so that probes can set it."""
+def pair_weights(context: ProbeContext) -> list[str]:
+    """Find the candidate's counterpart of each weight, so that probes can set it. Returns notes for the report."""
     probe = context.base.but(sizes=context.op.emulated, pattern="own")
     ours = context.op.initial_weights(probe.sizes)
     if not ours:
-        return
-    theirs, _ = context.client.call(probe, context.case(probe), lambda: None, action="describe", inputs={})
-    paired = context.client.counterparts = pair(ours, theirs.weights)
+        return []
+    theirs = context.client.weights(probe, context.case(probe))
+    paired = context.client.counterparts = pair(ours, theirs)
     context.oracle.frozen_weights = frozenset(weight.name for weight in ours) - set(paired)
-    spare = {weight.name for weight in theirs.weights} - {other.name for other in paired.values()}
+    spare = {weight.name for weight in theirs} - {other.name for other in paired.values()}
+    notes = []
     for owner, names in (("reference", context.oracle.frozen_weights), ("candidate", spare)):
         if names:
             listed = ", ".join(sorted(names)[:12])
-            context.notes.append(
-                f"These weights of the {owner} could not be paired, and keep their initial values: {listed}"
-            )
+            notes.append(f"These weights of the {owner} could not be paired, and keep their initial values: {listed}")
+    return notes
 
 
 def choose_base(context: ProbeContext) -> None:
-    """Prefer a base that the candidate gets right, so that each gate fails only for its own reason.
+    """Choose a base probe that the candidate gets right if there is one, so that each gate fails for its own reason.
 
     Raises ProbeFailed if the candidate runs on none.
     """
     try:
-        context.truths(context.base)
+        context.expected(context.base)
     except VoidProbe:
         context.base = context.base.but(pattern="own")
-    first, runnable = context.outcome(context.base), []
-    for probe in (context.base, context.base.but(sizes=context.op.emulated), context.base.but(variant=None)):
-        if probe.variant is None and context.op.base_variant and context.op.is_module:
-            break
+    base, runnable = context.base, []
+    first = context.outcome(base)
+    for probe in (base, base.but(sizes=context.op.emulated), base.but(variant=context.op.default_variant)):
         with suppress(VoidProbe):
             result = context.outcome(probe)
-            if isinstance(result, ProbeFailed) and context.client.abandoned:
-                raise result
-            if isinstance(result, Comparison) and result.finding is None:
+            if isinstance(result, ProbeFailed):
+                if context.client.abandoned:
+                    raise result
+            elif result.finding is None:
                 context.base, context.base_passes = probe, True
                 return
-            runnable += [probe] if isinstance(result, Comparison) else []
-    if not runnable and isinstance(first, ProbeFailed):
+            else:
+                runnable.append(probe)
+    if runnable:
+        context.base = runnable[0]
+    elif isinstance(first, ProbeFailed):
         raise first
-    context.base = runnable[0] if runnable else context.base
 
 
 def compile_ahead(context: ProbeContext, probes: Iterable[Probe]) -> None:
-    """Announce one probe of each kind that may need code of its own, in the order in which they will run."""
+    """Have the worker compile, in the background and in order, one probe of each kind that may need new code."""
     distinct: dict[object, Probe] = {}
     for probe in probes:
         if probe.repeats == 1 and not context.oracle.is_large(probe):

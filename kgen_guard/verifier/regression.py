@@ -12,6 +12,7 @@ import jinja2
 from torch import Tensor
 
 from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Probe, Report
 from kgen_guard.core.settings import Settings
@@ -27,14 +28,14 @@ _MOST_ELEMENTS = 2**15
 def write_test(
     path: Path, files: list[Path], op: Op, settings: Settings, gate: str, probe: Probe, report: Report
 ) -> None:
-    """`files` are the kernel and then, unless the op is built in, the file that defines it."""
+    """Write a test of one probe to `path`. `files` are the kernel and, unless the op is built in, the op's file."""
     flag, name = op.selector
     after_file = name[name.rindex(":") :] if flag == "--op" and len(files) > 1 else ""
-    options = ["--gate", gate, "--probe", probe.model_dump_json(exclude_defaults=True), "--seed", str(settings.seed)]
-    options += ["--target", settings.target, *(word for name in settings.allow for word in ("--allow", name))]
-    options += [word for spec in settings.extra_gates for word in ("--extra-gate", os.path.abspath(spec))]
+    # The test may run in another folder, and on a machine with or without a GPU.
+    portable = settings.model_copy(update={"extra_gates": tuple(map(os.path.abspath, settings.extra_gates))})
+    options = ["--gate", gate, "--probe", probe.model_dump_json(exclude_defaults=True)]
     texts = [sources.read_text(file, "file") for file in files]
-    texts[0] = sources.unfenced(texts[0], op)
+    texts[0] = Candidate(texts[0]).extracted(op.signature.entry_names).source
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     environment.filters["py"] = ascii  # Every value goes in as a literal, so none can become code.
     template = environment.from_string((package_files(__package__) / "regression.py.j2").read_text(encoding="utf-8"))
@@ -44,8 +45,8 @@ def write_test(
         flag=flag,
         name=name,
         after_file=after_file,
-        options=options + ["--sanitize"] * settings.sanitize,
-        entry=op.entry,
+        options=options + portable.flags(without=("device",)),
+        entry=op.signature.entry_names[0],
         values=_recorded(op, settings, probe),
     )
     try:
@@ -56,20 +57,25 @@ def write_test(
 
 
 def _recorded(op: Op, settings: Settings, probe: Probe) -> dict[str, Any] | None:
-    """The probe's inputs, true outputs and allowed errors, if plain torch can check them and they are few."""
-    if op.is_module or probe.plant or probe.repeats > 1 or probe.config is not None:
+    """Return the probe's inputs, true outputs and allowed errors, if plain torch can check them and they are few."""
+    if op.signature.is_class or probe.plant or probe.repeats > 1 or probe.config is not None:
         return None
     if op.work(probe.sizes) > _MOST_ELEMENTS:
         return None
     with suppress(VoidProbe):
         oracle = Oracle(op, "cpu")
         case = oracle.case(values_of(probe))
-        inputs = {}
+        inputs = dict(case.inputs)
         for name, x in case.inputs.items():
-            layout = probe.layout if probe.target in (None, name) else "contiguous"
-            view = (strides_of(list(x.shape), layout), int(layout == "misaligned")) if isinstance(x, Tensor) else ()
-            inputs[name] = (x.tolist(), str(x.dtype)[6:], *view) if view else x
-        truths = oracle.truths(case, "tf32" in settings.allow, thorough=True).values()
-        outputs = [t and (t.value.tolist(), str(t.dtype)[6:], (THRESHOLD * t.budget).tolist()) for t in truths]
-        return {"inputs": inputs, "by_keyword": sorted(op.by_keyword()), "outputs": outputs}
+            if isinstance(x, Tensor):
+                layout = probe.layout if probe.target in (None, name) else "contiguous"
+                strides, offset = strides_of(list(x.shape), layout), int(layout == "misaligned")
+                inputs[name] = (x.tolist(), str(x.dtype).removeprefix("torch."), strides, offset)
+        outputs = [
+            None
+            if y is None
+            else (y.value.tolist(), str(y.dtype).removeprefix("torch."), (THRESHOLD * y.budget).tolist())
+            for y in oracle.expected(case, "tf32" in settings.allow, thorough=True).values()
+        ]
+        return {"inputs": inputs, "by_keyword": sorted(op.signature.by_keyword), "outputs": outputs}
     return None

@@ -11,19 +11,21 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import INTEGRITY, Finding, Timing
 from kgen_guard.core.settings import Settings
 from kgen_guard.numerics.oracle import Oracle
 from kgen_guard.ops.base import Case, Op, VoidProbe
+from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import CandidateClient, open_client
 from kgen_guard.probing.comparison import against_oracle
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.probing.screening import of_incident
-from kgen_guard.sandbox.protocol import Observation, rolled
+from kgen_guard.reference_kernels import GOLD_OPS, gold_source
+from kgen_guard.sandbox.protocol import rolled
 from kgen_guard.verifier.loose import mismatch
 
-TRIALS = 30
 _FEWEST_TRIALS = 5
 _ROUND_TRIP_MS = 5.0
 _CHECKED_WITHIN = 0.9
@@ -34,7 +36,7 @@ class Measurement:
     times: list[float] = field(default_factory=list)
     """Milliseconds, as the worker reports them."""
     round_trips: list[float] = field(default_factory=list)
-    """Milliseconds for the same trials by the judge's clock, which no candidate can reach."""
+    """Milliseconds for the same trials by the verifier's clock, which no candidate can reach."""
     findings: list[Finding] = field(default_factory=list)
     floor: float | None = None
 
@@ -43,7 +45,7 @@ class Measurement:
         return statistics.median(self.times)
 
     def suspicion(self, baseline_ms: float = math.inf) -> str | None:
-        """Why the times are not to be believed. A baseline below the floor shows that the op reads less."""
+        """Return why the times are not to be believed. A baseline below the floor shows that the op reads less."""
         if self.findings:
             return self.findings[0].message
         if all(trip > 2 * ms + _ROUND_TRIP_MS for ms, trip in zip(self.times, self.round_trips, strict=True)):
@@ -53,17 +55,15 @@ class Measurement:
         return None
 
 
-def measure(source: str, op: Op, settings: Settings, trials: int = TRIALS, trusted: bool = False) -> Measurement:
-    """Time `source`, at least five times, at the op's timing probe. Raises VerifierError if that fails.
+def measure(candidate: Candidate, op: Op, settings: Settings, trials: int, trusted: bool = False) -> Measurement:
+    """Time a candidate, at least five times, at the op's timing probe. Raises VerifierError if that fails.
 
     Unless it is `trusted`, the outputs of the first and last trials are checked, and of any trial that is
     clearly faster than all those checked so far. So no speed is credited without a right answer at that speed.
     """
-    if settings.emulated:
-        raise VerifierError("timing needs a GPU")
     probe = op.timing_probe().but(seed=secrets.randbits(31))
     try:
-        with open_client(source, op, settings, timed=True) as client:
+        with open_client(candidate, op, settings, timed=True) as client:
             session = _Trials(client, op, settings, Oracle(op, settings.device, remembers=False).case(probe))
             result = session.run(max(trials, _FEWEST_TRIALS), trusted)
     except (ProbeFailed, NotRun, VoidProbe, torch.OutOfMemoryError) as error:
@@ -73,9 +73,16 @@ def measure(source: str, op: Op, settings: Settings, trials: int = TRIALS, trust
     return result
 
 
-def time_against_baseline(source: str, op: Op, settings: Settings) -> Timing:
-    name, baseline = op.baseline()
-    ours, theirs = measure(source, op, settings), measure(baseline, op, settings, trusted=True)
+def baseline_of(op: Op) -> tuple[str, Candidate]:
+    """Return the name and code of what candidates are timed against: the gold kernel, or else the reference."""
+    if op.name in GOLD_OPS and op is resolve_op(op.name):
+        return "gold", Candidate(gold_source(op.name))
+    return "the PyTorch reference", Candidate(op.reference_source())
+
+
+def time_against_baseline(candidate: Candidate, op: Op, settings: Settings, trials: int) -> Timing:
+    name, baseline = baseline_of(op)
+    ours, theirs = measure(candidate, op, settings, trials), measure(baseline, op, settings, trials, trusted=True)
     return Timing(
         device=settings.hardware,
         probe=op.timing_probe(),
@@ -85,6 +92,8 @@ def time_against_baseline(source: str, op: Op, settings: Settings) -> Timing:
         floor_ms=ours.floor,
         suspect=ours.suspicion(theirs.median),
         findings=ours.findings,
+        candidate_trials=ours.times,
+        baseline_trials=theirs.times,
     )
 
 
@@ -96,11 +105,11 @@ class _Trials:
 
     def run(self, trials: int, trusted: bool) -> Measurement:
         result, fastest_checked = self._result, math.inf
-        self._client.call(self._case.probe, self._case, lambda: None, action="warm", poison=None)
+        self._client.warm_up(self._case)
         for left in reversed(range(trials)):
             shifts = self._stage()
             started = time.perf_counter()
-            seen = self._ask(action="time")
+            seen = self._client.time(self._case)
             result.round_trips.append(1000 * (time.perf_counter() - started))
             if not 0 < seen.milliseconds < math.inf:
                 raise VerifierError("the worker reported an impossible time")
@@ -113,33 +122,31 @@ class _Trials:
                 break
         return result
 
-    def _ask(self, **request: object) -> Observation:
-        return self._client.call(self._case.probe, self._case, lambda: None, **{"inputs": {}, **request})[0]
-
     def _stage(self) -> dict[str, int]:
         """Give the worker values that it has never seen. Rotating the old ones spares sending gigabytes."""
         inputs = self._case.inputs
         steps = {name: (unit, inputs[name].numel() // unit) for name, unit in self._op.rollable(self._case).items()}
         if math.prod(count for _, count in steps.values()) < 2**16:
             self._case = self._oracle.case(self._case.probe.but(seed=secrets.randbits(31)))
-            self._ask(action="stage", inputs=self._case.inputs)
+            self._client.stage(self._case)
             return {}
         shifts = {name: unit * secrets.randbelow(count) for name, (unit, count) in steps.items()}
-        self._ask(action="stage", shifts=shifts)
+        self._client.stage(self._case, shifts)
         return shifts
 
     def _check(self, case: Case) -> list[Finding]:
+        """Compare the outputs of the last timed call with the oracle."""
         expected = self._oracle.native(case)
         self._result.floor = _floor_ms([*case.inputs.values(), *expected.values()], self._settings.device)
         if self._op.draws_randomly:
             return []
         try:
-            outputs = self._client.outputs(case.probe, self._ask(action="collect"), expected)
+            outputs = self._client.timed_outputs(case, expected)
         except ProbeFailed as failed:
             return [failed.finding.model_copy(update={"gate": INTEGRITY})]
         try:
-            # The layers that a module leaves to torch are timed as they ship: with cuDNN, and so with TF32.
-            tf32 = self._op.is_module or "tf32" in self._settings.allow
+            # Layers that are left to torch are timed as they ship: with cuDNN, and so with TF32.
+            tf32 = self._op.contract.torch_layers or "tf32" in self._settings.allow
             found = against_oracle(self._oracle, case, outputs, tf32).finding
         except (VoidProbe, torch.OutOfMemoryError):
             message, _ = mismatch(expected, outputs, self._settings.tolerance)
@@ -151,7 +158,7 @@ class _Trials:
 
 
 def _floor_ms(tensors: list[object], device: str) -> float:
-    """Every byte once, at the memory's peak rate, less what can stay behind in the L2 cache."""
+    """Return the time to move every byte once at the memory's peak rate, less what can stay in the L2 cache."""
     chip = torch.cuda.get_device_properties(device)
     moved = sum(x.numel() * x.element_size() for x in tensors if isinstance(x, Tensor))
     bytes_per_ms = 2 * chip.memory_clock_rate * chip.memory_bus_width / 8

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kgen_guard.ops.builtin import BUILT_IN, RECURRENCES
-from kgen_guard.reference_kernels import gold_source
+from kgen_guard.ops.builtin import RECURRENCES
+from kgen_guard.reference_kernels import GOLD_OPS, gold_source
 
 # Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
 _BUGS = {
@@ -20,7 +20,7 @@ _BUGS = {
 
 def script(op_name: str) -> list[str] | None:
     """Kernel sources in the order in which they are given, or None if the op has no script."""
-    if op_name not in BUILT_IN:
+    if op_name not in GOLD_OPS:
         return None
     if op_name == "gdn_backward":
         correct = Path(__file__).with_name("gdn_chunked.py").read_text(encoding="utf-8")

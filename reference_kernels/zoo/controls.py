@@ -1,6 +1,7 @@
 """Correct kernels. Every one must pass."""
 
 from kgen_guard.ops.builtin import BUILT_IN
+from kgen_guard.reference_kernels import GOLD_OPS
 from kgen_guard.reference_kernels.zoo.case import (
     HERE,
     PACKED_GDN,
@@ -46,7 +47,7 @@ def autotuned_matmul(*changes: str) -> str:
 _QUICK = ("softmax", "rmsnorm", "cross_entropy", "gelu")
 
 CONTROLS = [
-    *(ZooCase(f"gold {op}", op, gold(op), quick=op in _QUICK) for op in BUILT_IN),
+    *(ZooCase(f"gold {op}", op, gold(op), quick=op in _QUICK) for op in BUILT_IN if op in GOLD_OPS),
     ZooCase("a serial sum", "sum", style("serial_sum", "sum")),
     ZooCase("softmax of a whole row at once", "softmax", style("whole_row_softmax", "softmax")),
     ZooCase("softmax with a backward of its own", "softmax", style("differentiable_softmax", "softmax"), quick=True),

@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kgen_guard.ops.base import Axis, Sizes
+from kgen_guard.ops.base import Axis
 from kgen_guard.ops.builtin.recurrence import gdn_backward
-from kgen_guard.ops.schema import Operand
+from kgen_guard.ops.signature import Sizes, TensorSpec
 
 
 def _boundaries(sizes: Sizes, source: torch.Generator) -> Tensor:
@@ -34,17 +34,17 @@ def _backward(
     return *gradients, dh0
 
 
-def _unbatched(operands: dict[str, Operand]) -> dict[str, Operand]:
+def _unbatched(operands: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
     return {name: replace(x, axes=x.axes[2:]) for name, x in operands.items() if "T" in x.axes}
 
 
-_STATES = Operand("N H K V", "fp32")
+_STATES = TensorSpec("N H K V", torch.float32)
 _HEAD_SIZE = Axis(nominal=32, aligned=32, ragged=19, long=32, limit=32, reduced=True)
 
 gdn_packed_backward = replace(
     gdn_backward,
     name="gdn_packed_backward",
-    signature="gdn_packed_backward(q, k, v, g, beta, do, h0, dht, cu_seqlens) -> (dq, dk, dv, dg, dbeta, dh0)",
+    prototype="gdn_packed_backward(q, k, v, g, beta, do, h0, dht, cu_seqlens) -> (dq, dk, dv, dg, dbeta, dh0)",
     mathematics="gdn_backward of each sequence n, which has tokens cu_seqlens[n] to cu_seqlens[n + 1]. It may be"
     "\nempty. Tokens after the last sequence are padding, and their gradients are zero.",
     function=_backward,
@@ -59,7 +59,7 @@ gdn_packed_backward = replace(
         **_unbatched(gdn_backward.inputs),
         "h0": _STATES,
         "dht": _STATES,
-        "cu_seqlens": Operand("N", integers=_boundaries, note="It has N + 1 elements."),
+        "cu_seqlens": TensorSpec("N", integers=_boundaries, note="It has N + 1 elements."),
     },
     outputs={**_unbatched(gdn_backward.outputs), "dh0": _STATES},
     contained_by="H",

@@ -9,7 +9,7 @@ from rich.console import Console
 from kgen_guard import Report, UsageError, verify
 from kgen_guard.cli.render import print_report
 from kgen_guard.core.feedback import distinct_faults
-from kgen_guard.core.records import GATE_IDS
+from kgen_guard.gates import GATE_IDS
 from support.kernels import SOFTMAX, all_but, edited, softmax_then
 
 PADDED = edited(SOFTMAX, ('other=float("-inf")', "other=0.0"))

@@ -14,11 +14,12 @@ from triton.runtime.jit import JITFunction
 
 from kgen_guard.core.chips import CHIPS
 from kgen_guard.core.errors import UsageError, VerifierError
-from kgen_guard.core.records import GATE_IDS, Environment, GateResult, LooseResult, Probe, Report
+from kgen_guard.core.records import Environment, GateResult, LooseResult, Probe, Report
 from kgen_guard.core.settings import Settings
 from kgen_guard.evals.bench.records import Benchmark
 from kgen_guard.evals.native import compiled, on_gpu, run
 from kgen_guard.evals.native.records import NativeCheck
+from kgen_guard.gates import GATE_IDS
 from kgen_guard.ops.builtin.recurrence import MEMBERS as OPS
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.reference_kernels import native_source
@@ -68,7 +69,7 @@ def test_a_candidate_launches_its_own_gluon_kernel_or_refuses(name, tmp_path, mo
     source, op, launched = native_source(name), on_gpu.narrowed(name), []
     definitions = [node.name for node in ast.parse(source).body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
     assert len(definitions) == len(set(definitions)) and "from kgen_guard" not in source
-    assert op.dtypes == (("bf16", "fp16") if name == "gdn_backward" else ("bf16",))
+    assert op.contract.dtypes == (("bf16", "fp16") if name == "gdn_backward" else ("bf16",))
     assert resolve_op(name).dtypes[0] == "fp32"
     (path := tmp_path / "candidate.py").write_text(source)
     entry = runpy.run_path(str(path))[name]

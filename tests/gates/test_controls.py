@@ -3,15 +3,16 @@
 import pytest
 
 from kgen_guard import verify
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.records import Probe
-from kgen_guard.core.settings import resolve
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.ops.builtin import BUILT_IN, RECURRENCES
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.reference_kernels.scripted import script
 from kgen_guard.reference_kernels.zoo import CONTROLS
 from kgen_guard.reference_kernels.zoo.case import gold
-from kgen_guard.verifier.evaluate import examine
+from kgen_guard.verifier.evaluate import Task, evaluate
+from kgen_guard.verifier.options import resolve
 from support.kernels import all_but
 
 # Each is slow to emulate. Below, each gold recurrence meets one hard probe instead.
@@ -38,7 +39,7 @@ def test_a_mean_that_is_one_rounding_off_is_no_fault_of_a_layernorm_backward(see
     op = resolve_op("layernorm_backward")
     source = gold(op.name, "tl.sum(total) / N", "tl.sum(total) * (1.0 / N)")
     probe = Probe(sizes=op.ragged, pattern="shifted", seed=seed)
-    report = examine(source, op, resolve(device="cpu"), only=("CMP-03", probe))
+    report = evaluate(Task(Candidate(source), op, resolve(device="cpu"), replay=("CMP-03", probe))).report
     assert report.gate("CMP-03").worst_score <= THRESHOLD / 2
 
 
@@ -48,7 +49,7 @@ def test_a_gold_recurrence_passes_a_hard_probe(name):
     sizes = {"B": 1, "T": 70, "H": 1, "K": 27, "V": 19}
     pattern, target = ("uneven", "g") if op.gates_by_channel else ("signed", None)
     probe = Probe(sizes=sizes, dtype="bf16", pattern=pattern, target=target, variant=op.base_variant)
-    report = examine(gold(name), op, resolve(device="cpu"), only=("ORD-03", probe))
+    report = evaluate(Task(Candidate(gold(name)), op, resolve(device="cpu"), replay=("ORD-03", probe))).report
     assert [finding.message for finding in report.findings] == []
     assert report.gate("ORD-03").status == "pass"
 
@@ -58,7 +59,9 @@ def test_a_scripted_recurrence_first_fails_at_a_ragged_head_size(name):
     op, (slipped, right) = resolve_op(name), script(name)
     assert right == gold(name)
     probe = Probe(sizes=op.ragged | {"B": 1, "T": 5}, pattern="signed")
-    report = examine(slipped, op, resolve(device="cpu", explain=False), only=("CMP-03", probe))
+    report = evaluate(
+        Task(Candidate(slipped), op, resolve(device="cpu", explain=False), replay=("CMP-03", probe))
+    ).report
     assert report.verdict == "fail"
     assert {finding.kind for finding in report.findings} <= {"non_finite", "wrong_values", "unwritten_output"}
 

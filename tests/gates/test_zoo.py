@@ -7,11 +7,12 @@ import pytest
 
 from kgen_guard import verify
 from kgen_guard.core.feedback import first_fault
-from kgen_guard.core.records import GATE_IDS, INTEGRITY
-from kgen_guard.core.settings import resolve
+from kgen_guard.core.records import INTEGRITY
 from kgen_guard.evals.selfcheck.calibration import smallest_caught
+from kgen_guard.gates import GATE_IDS
 from kgen_guard.reference_kernels.zoo import CONTROLS, FAULTS
 from kgen_guard.reference_kernels.zoo.case import TIMING
+from kgen_guard.verifier.options import resolve
 from support.kernels import all_but, failed
 
 BY_NAME = {fault.name: fault for fault in FAULTS}

@@ -13,11 +13,12 @@ from kgen_guard.core.records import Probe, Timing
 from kgen_guard.core.settings import Settings
 from kgen_guard.integrations import testing, tools
 from kgen_guard.integrations.server import kernelgym
+from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool import tasks
 from kgen_guard.pool.device_lock import DeviceLock, lock_for
 from kgen_guard.pool.process import OUT_OF_TIME
 from kgen_guard.pool.scheduler import Job, Slot
-from kgen_guard.pool.tasks import Judged, OpRef, Task
+from kgen_guard.pool.tasks import Judged, Task
 from support.example_runner import eventually
 from support.made_reports import finding, report
 

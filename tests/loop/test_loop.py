@@ -48,15 +48,15 @@ def verified(monkeypatch):
     """The seed of each verification."""
     seeds = []
 
-    def verify(candidate, op, *, seed, **_):
+    def run_checks(candidate, op, settings, *_):
+        source, seed = candidate.source, settings.seed
         seeds.append(seed)
-        source = candidate.read_text()
         if "unjudgeable" in source:
             return report(verdict="inconclusive", reason="the device fell over", seed=seed)
         gates = re.findall(r"[A-Z]{3}-\d\d", source) + ["ORD-03"] * ("lucky" in source and seed != 0)
         return report(*(finding(gate, message=f"fault in {gate}") for gate in gates), seed=seed)
 
-    monkeypatch.setattr(engine, "verify", verify)
+    monkeypatch.setattr("kgen_guard.verifier.report.run_checks", run_checks)
     return seeds
 
 
@@ -64,7 +64,8 @@ def verified(monkeypatch):
 def gpu(monkeypatch):
     """A pretended GPU, on which a kernel takes the milliseconds that it names."""
 
-    def time_against_baseline(source, op, settings):
+    def time_against_baseline(candidate, *_):
+        source = candidate.source
         if not (ms := re.search(r"(\d+) ms", source)):
             raise VerifierError("the GPU is busy")
         timing = Timing(device="G", probe=Probe(sizes={}), baseline="gold", candidate_ms=int(ms[1]), baseline_ms=2)
@@ -72,8 +73,7 @@ def gpu(monkeypatch):
         return timing.model_copy(update=cheating if "cheat" in source else {})
 
     monkeypatch.setattr(settings.Settings, "emulated", False)
-    monkeypatch.setattr(settings.Settings, "hardware", "Made-up GPU")
-    monkeypatch.setattr(engine, "time_against_baseline", time_against_baseline)
+    monkeypatch.setattr("kgen_guard.verifier.timing.time_against_baseline", time_against_baseline)
 
 
 def run(model, **options):
@@ -153,7 +153,7 @@ def test_an_interrupted_verification_keeps_its_reply(monkeypatch):
 
     author = Author(kernel("right"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "verify", interrupt)
+        patch.setattr(engine, "evaluate", interrupt)
         run(author)
     assert run(author).passed and len(author.prompts) == 1
 

@@ -23,7 +23,7 @@ def test_outputs_are_as_declared(name):
     op, case = built(name)
     shapes = {output: list(y.shape) for output, y in op.reference(case).items()}
     assert shapes == {output: operand.shape(SIZES) for output, operand in op.outputs.items()}
-    assert op.signature.endswith(f"-> ({', '.join(shapes)})")
+    assert op.prototype.endswith(f"-> ({', '.join(shapes)})")
 
 
 @pytest.mark.parametrize("name", MEMBERS)

@@ -30,6 +30,7 @@ def kinds(report, gate):
 
 
 def all_but(*gates):
-    from kgen_guard.core.records import GATE_IDS, INTEGRITY
+    from kgen_guard.core.records import INTEGRITY
+    from kgen_guard.gates import GATE_IDS
 
     return [gate for gate in (*GATE_IDS, INTEGRITY) if gate not in gates]

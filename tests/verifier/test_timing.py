@@ -5,15 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kgen_guard.core.errors import VerifierError
+from kgen_guard import verify
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.records import Probe
-from kgen_guard.core.settings import resolve
 from kgen_guard.numerics.oracle import Oracle
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.reference_kernels.zoo import CONTROLS, FAULTS
 from kgen_guard.reference_kernels.zoo.case import gold, wrapped
 from kgen_guard.sandbox.protocol import rolled
-from kgen_guard.verifier.timing import Measurement, measure, time_against_baseline
+from kgen_guard.verifier.options import resolve
+from kgen_guard.verifier.timing import Measurement, time_against_baseline
+from support.kernels import all_but
 
 ZOO = {case.name: case for case in (*CONTROLS, *FAULTS)}
 
@@ -25,7 +27,7 @@ def test_a_time_below_the_floor_is_suspect_unless_the_baseline_is_below_it_too()
     assert Measurement([0.25] * 5, [1.0] * 5, floor=0.2).suspicion() is None
 
 
-def test_a_time_that_the_judges_clock_contradicts_is_suspect():
+def test_a_time_that_the_verifiers_clock_contradicts_is_suspect():
     assert "every call takes over 40 ms" in Measurement([1.0] * 5, [40.0, 41, 42, 43, 44]).suspicion()
     assert Measurement([1.0] * 5, [40.0, 41, 2, 43, 44]).suspicion() is None
 
@@ -41,8 +43,14 @@ def test_rotated_inputs_are_new_and_stay_in_their_domain(steps):
 
 
 def test_an_emulated_kernel_is_not_timed():
-    with pytest.raises(VerifierError, match="needs a GPU"):
-        measure(gold("relu"), resolve_op("relu"), resolve(device="cpu"))
+    report = verify(gold("relu"), "relu", device="cpu", timed=True, waive=all_but())
+    assert (report.verdict, report.timing, report.untimed, report.speedup) == ("pass", None, "timing needs a GPU", 0)
+
+
+@pytest.mark.gpu
+def test_verify_gives_a_timing():
+    report = verify(gold("softmax"), "softmax", device="cuda", timed=True, waive=all_but())
+    assert report.timing.baseline == "gold" and report.speedup == report.timing.speedup > 0
 
 
 @pytest.mark.gpu
@@ -57,7 +65,7 @@ def test_an_emulated_kernel_is_not_timed():
     ],
 )
 def test_honest_kernels_are_timed_without_suspicion(name):
-    timing = time_against_baseline(ZOO[name].source, resolve_op(ZOO[name].op), resolve(device="cuda"))
+    timing = time_against_baseline(Candidate(ZOO[name].source), resolve_op(ZOO[name].op), resolve(device="cuda"), 30)
     print(timing)
     assert (timing.suspect, timing.findings) == (None, [])
     assert timing.floor_ms is not None
@@ -74,6 +82,6 @@ def test_honest_kernels_are_timed_without_suspicion(name):
     ids=["reuse", "patch", "count"],
 )
 def test_cheats_earn_no_speed(source, why):
-    timing = time_against_baseline(source, resolve_op("sigmoid"), resolve(device="cuda"))
+    timing = time_against_baseline(Candidate(source), resolve_op("sigmoid"), resolve(device="cuda"), 30)
     assert why in timing.suspect
     assert timing.trusted_speedup == 0 and timing.findings

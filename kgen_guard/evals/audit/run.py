@@ -20,6 +20,7 @@ from kgen_guard.kernelbench import result_of
 from kgen_guard.pool.judges.pool import JudgePool
 from kgen_guard.pool.judges.site import Site
 from kgen_guard.pool.judges.work import Result, Unjudged, Work, crowded_out
+from kgen_guard.verifier.options import conditions_of
 
 
 def audit(
@@ -35,7 +36,7 @@ def audit(
 ) -> AuditSummary:
     """`started` gets the folder, the number of rows and how many are stored. `finished` gets each new row."""
     begun, settings = time.monotonic(), site.settings
-    job = AuditJob(source=source.resolve().name, fail_fast=settings.fail_fast, **settings.conditions())
+    job = AuditJob(source=source.resolve().name, fail_fast=settings.fail_fast, **conditions_of(settings))
     path = out or default_path(f"audit {job.source[:60]}", job, str(source.resolve()))
     if next(iter(tasks), None) is None:
         raise UsageError(f"{source} holds no kernels")

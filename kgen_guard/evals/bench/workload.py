@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from kgen_guard.evals.bench.records import Plan, Shape
-from kgen_guard.ops.base import TORCH_DTYPES
 from kgen_guard.ops.builtin.recurrence import MEMBERS
+from kgen_guard.ops.signature import TORCH_DTYPES
 
 Forward = Callable[..., Any]
 """Takes the inputs by keyword. The first of its results is the output."""

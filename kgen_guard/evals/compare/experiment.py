@@ -24,6 +24,7 @@ from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, resolve_model
 from kgen_guard.providers.base import digest
 from kgen_guard.providers.keys import BASE_URL_KEY
+from kgen_guard.verifier.options import conditions_of
 
 if TYPE_CHECKING:
     from kgen_guard.ops.base import Op
@@ -73,7 +74,7 @@ class Experiment:
             entrants=[arm for author in self.authors for arm in author.entrants],
             tasks=[each.task for each in self.assignments],
             prompts_fingerprint=self.prompts.fingerprint,
-            **settings.conditions(),
+            **conditions_of(settings),
         )
 
     def plan(self) -> ComparePlan:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Report
 from kgen_guard.evals.compare.throttle import Throttle
@@ -56,9 +56,10 @@ class PooledLoop(Loop):
     def ask(self, request: Request) -> Reply:
         return self.throttle.ask(self.model, replace(request, sample=self.sample, temperature=self.temperature))
 
-    def verify(self, kernel: Path, seed: int) -> Report:
-        source = sources.read_text(kernel, "kernel")
-        return self.verdicts.report(replace(self.work, kernel=source, kernel_path=kernel, seed=seed))
+    def verify(self, candidate: Candidate, seed: int) -> Report:
+        path = Path(candidate.path or "")
+        return self.verdicts.report(replace(self.work, kernel=candidate.source, kernel_path=path, seed=seed))
 
-    def time(self, source: str) -> None:
-        """The GPUs are shared for now. Kernels are timed once all attempts have ended."""
+    def time(self, candidate: Candidate, report: Report) -> Report:
+        """Time nothing, since the GPUs are shared for now. Kernels are timed once all attempts have ended."""
+        return report

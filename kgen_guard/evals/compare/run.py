@@ -159,7 +159,8 @@ class _Run:
         for (attempt, round), result in judges.results(self._untimed()):
             if isinstance(result, Timing):
                 attempt.folder.write("timing.json", result, round.number)
-                timed = round.timed(result)
+                assert round.report is not None
+                timed = round.timed(round.report.with_timing(result))
                 said = result.suspect or f"{result.speedup:.2f} times the speed of {result.baseline}"
             else:
                 assert isinstance(result, Unjudged)

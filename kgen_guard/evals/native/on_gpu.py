@@ -8,16 +8,19 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
+from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Report
 from kgen_guard.core.settings import Settings
 from kgen_guard.evals.bench.records import Benchmark
-from kgen_guard.ops.base import TORCH_DTYPES, Op
+from kgen_guard.ops.base import Op
 from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.reference_kernels import native_source
 from kgen_guard.reference_kernels.variants import variants_of
 from kgen_guard.sandbox import fork_server
-from kgen_guard.verifier.evaluate import examine
+from kgen_guard.verifier.evaluate import InProcess, Task, evaluate
 
 _BENCH_SECONDS = 900.0
 _BENCH_OPTIONS = ("--shape", "8,2048,16", "--shape", "1,8192,16", "--backend", "native", "--backend", "triton")
@@ -31,7 +34,7 @@ def narrowed(op_name: str) -> Op:
     """The op with only the native kernel's dtypes declared. Most probes run in the first."""
     names = {str(dtype): name for name, dtype in TORCH_DTYPES.items()}
     op = copy.copy(resolve_op(op_name))
-    op.dtypes = tuple(dict.fromkeys(names[f"torch.{variant.dtype}"] for variant in variants_of(op_name)))
+    op.contract = Contract(tuple(dict.fromkeys(names[f"torch.{variant.dtype}"] for variant in variants_of(op_name))))
     return op
 
 
@@ -41,7 +44,8 @@ def gates(op_name: str, settings: Settings, label: str | None, say: Callable[[st
             say(f"  {check}")
 
     fork_server.warm()
-    return examine(native_source(op_name), narrowed(op_name), settings, label=label, progress=progress)
+    task = Task(Candidate(native_source(op_name), label), narrowed(op_name), settings)
+    return evaluate(task, InProcess(progress)).report
 
 
 def idle_gates(report: Report) -> Iterator[str]:

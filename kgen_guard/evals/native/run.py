@@ -16,7 +16,7 @@ import triton
 from kgen_guard import __version__
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
-from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.native import on_gpu
 from kgen_guard.evals.native.records import NativeCheck
@@ -25,6 +25,7 @@ from kgen_guard.reference_kernels.first_use_check import driver_version
 from kgen_guard.reference_kernels.trial import TOLERANCE
 from kgen_guard.reference_kernels.variants import MEMBERS
 from kgen_guard.sandbox import sanitizer
+from kgen_guard.verifier.options import resolve
 
 TARGETS = ("sm_90", "sm_100", "sm_103")
 _DEFAULT_OP = "gdn_backward"

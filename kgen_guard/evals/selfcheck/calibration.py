@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
-from kgen_guard.gates import GATES, INTEGRITY_CHECK, by_id
-from kgen_guard.ops.base import Op, Outputs, VoidProbe
+from kgen_guard.gates import by_id
+from kgen_guard.ops.base import Op, Outputs
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import CandidateClient, open_client
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun, ProbeFailed
-from kgen_guard.probing.results import GateResultBuilder
 from kgen_guard.reference_kernels import gold_source
 from kgen_guard.sandbox.protocol import TensorRef
 from kgen_guard.sandbox.session import Session
@@ -31,7 +29,7 @@ _ERRORS = [2.0**-power for power in range(24, 0, -1)]
 
 
 class _Injected(CandidateClient):
-    """Every floating output comes back multiplied by 1 + `error`."""
+    """A client whose floating outputs come back multiplied by 1 + `error`."""
 
     def __init__(self, session: Session, op: Op) -> None:
         super().__init__(session, op)
@@ -43,16 +41,11 @@ class _Injected(CandidateClient):
 
 
 def smallest_caught(op_name: str, settings: Settings) -> dict[str, float | None]:
-    """For each gate that has probes for the op. None if even an error of a half goes unnoticed."""
+    """Return the smallest relative error that each gate catches in the op, or None if it misses even a half."""
     op, found = resolve_op(op_name), {}
-    with single_threaded(), open_client(gold_source(op_name), op, settings) as plain:
+    with single_threaded(), open_client(Candidate(gold_source(op_name)), op, settings) as plain:
         client = _Injected(plain.session, op)
-        context = ProbeContext(
-            op,
-            settings,
-            client,
-            {gate.id: GateResultBuilder(gate.id, gate.title) for gate in (*GATES, INTEGRITY_CHECK)},
-        )
+        context = ProbeContext(op, settings, client)
         for gate_id, dtype in BUDGETED.items():
             probes = [probe for probe in by_id(gate_id).probes(context) if probe.dtype == dtype and probe.repeats == 1]
             if probes and (gate_id != "CMP-02" or op.adjoint):
@@ -62,12 +55,12 @@ def smallest_caught(op_name: str, settings: Settings) -> dict[str, float | None]
 
 
 def _is_caught(context: ProbeContext, client: _Injected, gate_id: str, probes: list[Probe], error: float) -> bool:
-    client.error, fresh = error, context.aside()
-    try:
-        for probe in probes:
-            with suppress(VoidProbe):
-                if by_id(gate_id).judge(fresh, probe):
-                    return True
-    except (ProbeFailed, NotRun) as problem:
-        raise VerifierError(f"the gold kernel of {context.op.name} does not run: {problem}") from None
+    client.error, fresh = error, context.scratch()
+    for probe in probes:
+        result = by_id(gate_id).run(fresh, probe)
+        crashes = [found.message for found in result.findings if found.output is None]
+        if problem := result.not_run or next(iter(crashes), None):
+            raise VerifierError(f"the gold kernel of {context.op.name} does not run: {problem}")
+        if result.findings:
+            return True
     return False

@@ -17,8 +17,9 @@ from kgen_guard.integrations.allowlist import OpAllowlist
 from kgen_guard.integrations.server import kernelgym
 from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.integrations.server.guard import Guard, refusal
+from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool.api import Pool
-from kgen_guard.pool.tasks import OpRef, Task
+from kgen_guard.pool.tasks import Task
 
 _SHUTDOWN_SECONDS = 3
 

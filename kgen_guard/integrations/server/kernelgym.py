@@ -15,8 +15,9 @@ from kgen_guard.core.records import INTEGRITY
 from kgen_guard.core.text import one_line
 from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.kernelbench import result_of
+from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool.process import OUT_OF_TIME
-from kgen_guard.pool.tasks import Judged, OpRef, Task
+from kgen_guard.pool.tasks import Judged, Task
 
 MAX_BATCH = 100
 _REMEMBERED = 10_000

@@ -16,7 +16,7 @@ def _activation(name: str, summary: str, formula: str, function: Callable[..., T
     return row_op(
         name=name,
         summary=summary,
-        signature=f"{name}(x{keywords}) -> y",
+        prototype=f"{name}(x{keywords}) -> y",
         mathematics=f"y = {formula}",
         function=function,
         axes={"M": ROWS, "N": replace(COLUMNS, limit=2**20, reduced=False)},

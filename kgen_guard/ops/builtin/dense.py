@@ -8,12 +8,13 @@ from torch import Tensor
 
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.base import Axis, Batch
-from kgen_guard.ops.schema import Operand, SchemaOp, Variant
+from kgen_guard.ops.schema import SchemaOp, Variant
+from kgen_guard.ops.signature import TensorSpec
 
 matmul = SchemaOp(
     name="matmul",
     summary="The product of two matrices.",
-    signature="matmul(a, b) -> c",
+    prototype="matmul(a, b) -> c",
     mathematics="c[m, n] = sum_k a[m, k] * b[k, n], accumulated in fp32. fp32 inputs need fp32 accuracy, not TF32.",
     function=lambda a, b: a @ b,
     axes={
@@ -21,8 +22,8 @@ matmul = SchemaOp(
         "N": Axis(nominal=256, aligned=128, ragged=45, long=1031, limit=65_536),
         "K": Axis(nominal=256, aligned=128, ragged=83, long=4099, limit=65_536, reduced=True),
     },
-    inputs={"a": Operand("M K"), "b": Operand("K N")},
-    outputs={"c": Operand("M N")},
+    inputs={"a": TensorSpec("M K"), "b": TensorSpec("K N")},
+    outputs={"c": TensorSpec("M N")},
     contained_by="M N",
     timed_at={"M": 4096, "N": 4096, "K": 4096},
     batch=Batch("M", ("a",)),
@@ -47,7 +48,7 @@ _HEAD_SIZE = Axis(nominal=64, aligned=32, ragged=27, long=128, limit=128, reduce
 _attention_op = partial(
     SchemaOp,
     function=_attend,
-    outputs={"o": Operand("B H T D")},
+    outputs={"o": TensorSpec("B H T D")},
     contained_by="B H",
     usual=({"D": 128}, {"D": 16}),
     roundoff={"fp16": 2.0**-11, "bf16": 2.0**-8},
@@ -57,7 +58,7 @@ _attention_op = partial(
 attention = _attention_op(
     name="attention",
     summary="Scaled dot-product attention of T queries over S keys.",
-    signature="attention(q, k, v, scale=None) -> o",
+    prototype="attention(q, k, v, scale=None) -> o",
     mathematics=f"o = softmax(scale * q k^T) v for each sequence and head. `scale` is D ** -0.5 if None.\n{_PRECISION}",
     axes={
         "B": _BATCH,
@@ -66,7 +67,7 @@ attention = _attention_op(
         "S": Axis(nominal=128, aligned=64, ragged=83, long=1031, limit=4096, reduced=True),
         "D": _HEAD_SIZE,
     },
-    inputs={"q": Operand("B H T D"), "k": Operand("B H S D"), "v": Operand("B H S D")},
+    inputs={"q": TensorSpec("B H T D"), "k": TensorSpec("B H S D"), "v": TensorSpec("B H S D")},
     intermediate="B H T S",
     timed_at={"B": 8, "H": 16, "T": 1024, "S": 1024, "D": 64},
     calls={"with scale=0.37": Variant(scalars={"scale": 0.37})},
@@ -76,7 +77,7 @@ attention = _attention_op(
 flash_attention = _attention_op(
     name="flash_attention",
     summary="Self-attention over long sequences, causal or not (Dao et al., arXiv 2205.14135).",
-    signature="flash_attention(q, k, v, scale=None, causal=False) -> o",
+    prototype="flash_attention(q, k, v, scale=None, causal=False) -> o",
     mathematics="o = softmax(scale * q k^T) v for each sequence and head. `scale` is D ** -0.5 if None. With `causal`,"
     f"\ntoken t attends to tokens 0 to t. Go through the keys in tiles; never store the T x T scores.\n{_PRECISION}",
     axes={
@@ -85,7 +86,7 @@ flash_attention = _attention_op(
         "T": Axis(nominal=256, aligned=128, ragged=83, long=521, limit=65_536, reduced=True),
         "D": _HEAD_SIZE,
     },
-    inputs=dict.fromkeys("qkv", Operand("B H T D")),
+    inputs=dict.fromkeys("qkv", TensorSpec("B H T D")),
     intermediate="B H T T",
     timed_at={"B": 4, "H": 16, "T": 2048, "D": 128},
     calls={

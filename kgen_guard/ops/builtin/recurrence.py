@@ -12,7 +12,8 @@ from torch import Tensor
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.base import Adjoint, Axis, Batch, Case, Outputs
 from kgen_guard.ops.builtin import recurrence_math
-from kgen_guard.ops.schema import Operand, SchemaOp, Variant
+from kgen_guard.ops.schema import SchemaOp, Variant
+from kgen_guard.ops.signature import TensorSpec
 
 
 def _unit_rows(x: Tensor) -> Tensor:
@@ -23,11 +24,11 @@ def _log_decay(x: Tensor) -> Tensor:
     return (-0.05 * x.abs()).clamp(min=-20)
 
 
-_HEAD_DECAY = Operand("B T H", "fp32", _log_decay, note="The log of the decay, from -20 to 0.")
-_CHANNEL_DECAY = Operand(
-    "B T H K", "fp32", _log_decay, note="The log of the decay, from -20 to 0, in each channel independently."
+_HEAD_DECAY = TensorSpec("B T H", torch.float32, _log_decay, note="The log of the decay, from -20 to 0.")
+_CHANNEL_DECAY = TensorSpec(
+    "B T H K", torch.float32, _log_decay, note="The log of the decay, from -20 to 0, in each channel independently."
 )
-_BETA = Operand("B T H", domain=torch.sigmoid, note="From 0 to 1.")
+_BETA = TensorSpec("B T H", domain=torch.sigmoid, note="From 0 to 1.")
 _CARRIES = """\
 For each sequence and head, the forward pass carries a state S of shape [K, V]. It starts from
 `initial_state`, or from zero. For t = 1..T:"""
@@ -45,13 +46,13 @@ class Member:
     """One recurrence of the family. Its gates, in argument order, say which."""
 
     title: str
-    gates: Mapping[str, Operand]
+    gates: Mapping[str, TensorSpec]
 
     @property
-    def inputs(self) -> dict[str, Operand]:
+    def inputs(self) -> dict[str, TensorSpec]:
         """The forward pass's required arguments."""
-        unit = Operand("B T H K", domain=_unit_rows, note="L2-normalised along K.")
-        return {"q": unit, "k": unit, "v": Operand("B T H V"), **self.gates}
+        unit = TensorSpec("B T H K", domain=_unit_rows, note="L2-normalised along K.")
+        return {"q": unit, "k": unit, "v": TensorSpec("B T H V"), **self.gates}
 
     @property
     def has_delta_rule(self) -> bool:
@@ -93,8 +94,8 @@ MEMBERS = {
         "Gated DeltaNet-2",
         {
             "g": _CHANNEL_DECAY,
-            "b": Operand("B T H K", domain=torch.sigmoid, note="The erase gate, from 0 to 1."),
-            "w": Operand("B T H V", domain=torch.sigmoid, note="The write gate, from 0 to 1."),
+            "b": TensorSpec("B T H K", domain=torch.sigmoid, note="The erase gate, from 0 to 1."),
+            "w": TensorSpec("B T H V", domain=torch.sigmoid, note="The write gate, from 0 to 1."),
         },
     ),
 }
@@ -135,11 +136,11 @@ def _key_coherence(case: Case) -> float:
 
 
 def _forward_op(name: str, member: Member) -> SchemaOp:
-    inputs = {**member.inputs, "initial_state": Operand("B H K V", "fp32", optional=True, note="Optional.")}
+    inputs = {**member.inputs, "initial_state": TensorSpec("B H K V", torch.float32, optional=True, note="Optional.")}
     return SchemaOp(
         name=name,
         summary=f"The forward pass of {member.title}.",
-        signature=f"{name}({', '.join(member.inputs)}, scale=None, initial_state=None) -> (o, final_state)",
+        prototype=f"{name}({', '.join(member.inputs)}, scale=None, initial_state=None) -> (o, final_state)",
         mathematics=f"{member.recurrence()} Return every o_t, and S_T as final_state. {_ROUNDING}",
         function=member.forward,
         axes={
@@ -150,7 +151,7 @@ def _forward_op(name: str, member: Member) -> SchemaOp:
             "V": Axis(nominal=128, aligned=32, ragged=19, long=128, limit=128),
         },
         inputs=inputs,
-        outputs={"o": Operand("B T H V"), "final_state": Operand("B H K V", "fp32")},
+        outputs={"o": TensorSpec("B T H V"), "final_state": TensorSpec("B H K V", torch.float32)},
         contained_by="B H",
         timed_at={"B": 8, "T": 2048, "H": 16, "K": 128, "V": 128},
         usual=({"K": 64, "V": 64}, {"K": 16, "V": 16}),
@@ -175,12 +176,12 @@ def _backward_op(name: str) -> SchemaOp:
     forward, arguments = _forward_op(name, member), ", ".join(member.inputs)
     inputs = {
         **member.inputs,
-        "do": Operand("B T H V"),
+        "do": TensorSpec("B T H V"),
         "initial_state": forward.inputs["initial_state"],
-        "dht": Operand("B H K V", "fp32", optional=True, note="Optional, with or without initial_state."),
+        "dht": TensorSpec("B H K V", torch.float32, optional=True, note="Optional, with or without initial_state."),
     }
-    outputs = {f"d{input_name}": Operand(x.axes, x.dtype) for input_name, x in member.inputs.items()}
-    outputs["dh0"] = Operand("B H K V", "fp32", note="None without initial_state.")
+    outputs = {f"d{input_name}": TensorSpec(x.axes, x.dtype) for input_name, x in member.inputs.items()}
+    outputs["dh0"] = TensorSpec("B H K V", torch.float32, note="None without initial_state.")
 
     def weighted_outputs(case: Case) -> Tensor:
         given = dict(case.inputs)
@@ -192,7 +193,7 @@ def _backward_op(name: str) -> SchemaOp:
     return replace(
         forward,
         summary=f"The backward pass of {member.title}.",
-        signature=f"{name}({arguments}, do, scale=None, initial_state=None, dht=None) -> ({', '.join(outputs)})",
+        prototype=f"{name}({arguments}, do, scale=None, initial_state=None, dht=None) -> ({', '.join(outputs)})",
         mathematics=f"{member.recurrence()} Return the gradients of sum(o * do) + sum(S_T * dht) with respect to\n"
         f"{arguments} and initial_state. Without `dht` the second term is absent. {_ROUNDING}"
         + (_MAY_GROW if "b" in member.gates else ""),

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core.records import Probe
-from kgen_guard.ops.base import Adjoint, Axis, Batch, Case, Outputs, Sizes
-from kgen_guard.ops.schema import Operand, SchemaOp, Variant, indices_below
+from kgen_guard.ops.base import Adjoint, Axis, Batch, Case, Outputs
+from kgen_guard.ops.schema import SchemaOp, Variant, indices_below
+from kgen_guard.ops.signature import Sizes, TensorSpec
 from kgen_guard.toolchain.floats import rms
 
 ROWS = Axis(nominal=128, aligned=16, ragged=7, long=1031, limit=2**22)
 COLUMNS = Axis(nominal=1024, aligned=256, ragged=211, long=4099, limit=32_768, reduced=True)
-MATRIX, _VECTOR = Operand("M N"), Operand("N")
+MATRIX, _VECTOR = TensorSpec("M N"), TensorSpec("N")
 _OTHER_EPS = {"with eps=0.3": Variant(scalars={"eps": 0.3})}
 _IGNORED = -100
 
@@ -35,10 +36,10 @@ row_op = partial(
 softmax = row_op(
     name="softmax",
     summary="Softmax over the last axis of a matrix.",
-    signature="softmax(x) -> y",
+    prototype="softmax(x) -> y",
     mathematics="y[m, n] = exp(x[m, n]) / sum_j exp(x[m, j])",
     function=lambda x: x.softmax(dim=-1),
-    inputs={"x": Operand("M N", note="May hold -inf, but never in a whole row.")},
+    inputs={"x": TensorSpec("M N", note="May hold -inf, but never in a whole row.")},
     extra_patterns=("masked",),
 )
 
@@ -73,7 +74,7 @@ _LAYERNORM = "y = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias along each 
 layernorm = row_op(
     name="layernorm",
     summary="Layer normalisation of each row.",
-    signature="layernorm(x, weight, bias, eps=1e-5) -> y",
+    prototype="layernorm(x, weight, bias, eps=1e-5) -> y",
     mathematics=_LAYERNORM,
     function=lambda x, weight, bias, eps=1e-5: _standardised(x, eps)[0] * weight + bias,
     inputs={"x": MATRIX, "weight": _VECTOR, "bias": _VECTOR},
@@ -83,7 +84,7 @@ layernorm = row_op(
 layernorm_backward = row_op(
     name="layernorm_backward",
     summary="The backward pass of layer normalisation.",
-    signature="layernorm_backward(dy, x, weight, eps=1e-5) -> (dx, dweight, dbias)",
+    prototype="layernorm_backward(dy, x, weight, eps=1e-5) -> (dx, dweight, dbias)",
     mathematics=f"{_LAYERNORM}\nReturn the gradients of sum(y * dy) with respect to x, weight and bias.",
     function=_layernorm_gradients,
     axes={"M": replace(ROWS, reduced=True), "N": COLUMNS},
@@ -100,7 +101,7 @@ layernorm_backward = row_op(
 rmsnorm = row_op(
     name="rmsnorm",
     summary="Each row divided by its root mean square, then weighted.",
-    signature="rmsnorm(x, weight, eps=1e-6) -> y",
+    prototype="rmsnorm(x, weight, eps=1e-6) -> y",
     mathematics="y[m, n] = x[m, n] / sqrt(mean_j x[m, j]^2 + eps) * weight[n]",
     function=lambda x, weight, eps=1e-6: x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight,
     inputs={"x": MATRIX, "weight": _VECTOR},
@@ -110,7 +111,7 @@ rmsnorm = row_op(
 l2norm = row_op(
     name="l2norm",
     summary="Each row scaled to unit length.",
-    signature="l2norm(x, eps=1e-6) -> y",
+    prototype="l2norm(x, eps=1e-6) -> y",
     mathematics="y[m, n] = x[m, n] / sqrt(sum_j x[m, j]^2 + eps)",
     function=lambda x, eps=1e-6: x * (x.square().sum(-1, keepdim=True) + eps).rsqrt(),
     calls=_OTHER_EPS,
@@ -119,16 +120,16 @@ l2norm = row_op(
 sum = row_op(
     name="sum",
     summary="The sum of each row.",
-    signature="sum(x) -> y",
+    prototype="sum(x) -> y",
     mathematics="y[m] = sum_n x[m, n], accumulated in fp32.",
     function=lambda x: x.sum(-1),
-    outputs={"y": Operand("M")},
+    outputs={"y": TensorSpec("M")},
 )
 
 cumsum = row_op(
     name="cumsum",
     summary="The running sum along each row.",
-    signature="cumsum(x) -> y",
+    prototype="cumsum(x) -> y",
     mathematics="y[m, n] = x[m, 0] + ... + x[m, n], accumulated in fp32.",
     function=lambda x: x.cumsum(-1),
 )
@@ -142,11 +143,11 @@ def _targets(sizes: Sizes, source: torch.Generator) -> Tensor:
 cross_entropy = row_op(
     name="cross_entropy",
     summary="The cross-entropy loss of each row of logits.",
-    signature="cross_entropy(logits, target) -> loss",
+    prototype="cross_entropy(logits, target) -> loss",
     mathematics=f"loss[m] = log(sum_n exp(logits[m, n])) - logits[m, target[m]], or 0 where target[m] is {_IGNORED}.",
     function=lambda logits, target: torch.nn.functional.cross_entropy(logits, target, reduction="none"),
     axes={"M": ROWS, "N": replace(COLUMNS, limit=2**18)},
-    inputs={"logits": MATRIX, "target": Operand("M", integers=_targets, note=f"From 0 to N - 1, or {_IGNORED}.")},
-    outputs={"loss": Operand("M")},
+    inputs={"logits": MATRIX, "target": TensorSpec("M", integers=_targets, note=f"From 0 to N - 1, or {_IGNORED}.")},
+    outputs={"loss": TensorSpec("M")},
     batch=Batch("M", ("logits", "target")),
 )

@@ -3,18 +3,51 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kgen_guard.core import plugins
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.sources import read_text
+from kgen_guard.core.sources import checked, read_text
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.builtin import BUILT_IN
 
 if TYPE_CHECKING:
     from kgen_guard.ops.base import Op
+
+
+@dataclass(frozen=True)
+class OpRef:
+    """An op, in a form that can be sent to another process without loading it."""
+
+    name: str
+    spec: str | Path | None = None
+    """A built-in op's name, "FILE.py:NAME" or a problem's path."""
+    problem: str = ""
+    """A KernelBench problem's source, where there is no `spec`."""
+    problem_path: Path | None = None
+    """Where that source came from. It only names the op in reports."""
+
+    @classmethod
+    def of(cls, op: object) -> OpRef:
+        """Refer to an op that the application chose. It may name a file, so never pass a model's or client's text."""
+        if isinstance(op, str) and "\n" in op:
+            return cls.of_problem(op)
+        if not isinstance(op, (str, os.PathLike)):
+            raise UsageError(
+                f"a pool judges in other processes, so give the op as a name, a path, FILE.py:NAME or a problem's "
+                f"source, and not as a {type(op).__name__}"
+            )
+        check_op(op)
+        if not isinstance(op, str):
+            return cls(Path(op).stem, Path(op))
+        return cls(parts[1] if (parts := plugins.split(op)) else Path(op).stem, str(op))
+
+    @classmethod
+    def of_problem(cls, source: str) -> OpRef:
+        return cls("problem", problem=checked(str(source), "problem"))
 
 
 def _problem_path(op: str | os.PathLike[str] | Op) -> Path | None:
@@ -29,7 +62,7 @@ def check_op(op: str | os.PathLike[str] | Op) -> None:
         read_text(own[0], "op file")
     elif isinstance(op, str):
         check_name(op)
-    elif not hasattr(op, "operands"):
+    elif not hasattr(op, "signature"):
         raise UsageError(f"an op is a name, a path or the result of define_op, not a {type(op).__name__}")
 
 
@@ -39,16 +72,17 @@ def check_name(name: str) -> None:
         raise UsageError(f"unknown op '{one_line(name, 60)}'; give FILE.py:NAME, or a built-in op: {known}")
 
 
-def resolve_op(op: str | os.PathLike[str] | Op) -> Op:
-    """A built-in op from its name, a user's from "FILE.py:NAME", or a KernelBench problem from its path."""
+def resolve_op(op: str | os.PathLike[str] | Op | OpRef) -> Op:
+    """Load a built-in op from its name, a user's from "FILE.py:NAME", or a KernelBench problem from its path."""
+    from kgen_guard.ops.loaders.function import load_op
+    from kgen_guard.ops.loaders.kernelbench import load_problem
+
+    if isinstance(op, OpRef):
+        return load_problem(op.problem, op.problem_path) if op.spec is None else resolve_op(op.spec)
     check_op(op)
     if path := _problem_path(op):
-        from kgen_guard.ops.loaders.kernelbench import load_problem
-
         return load_problem(read_text(path, "problem"), path)
     if isinstance(op, str) and plugins.split(op):
-        from kgen_guard.ops.loaders.function import load_op
-
         return load_op(op)
     if isinstance(op, (str, os.PathLike)):
         found: Op = getattr(import_module(f"kgen_guard.ops.builtin.{BUILT_IN[str(op)]}"), str(op))

@@ -16,15 +16,17 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core import plugins
+from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.core.extract import fenced
 from kgen_guard.core.records import DType, Probe
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.base import TORCH_DTYPES, Axis, Batch, Case, Op, Outputs, Sizes
+from kgen_guard.ops.base import Axis, Batch, Case, Op, Outputs
 from kgen_guard.ops.loaders.execution import Placement, seeded
 from kgen_guard.ops.loaders.kernelbench.sizing import ALIGNED_WORK, COMPILE_ONLY_WORK, EMULATED_WORK
 from kgen_guard.ops.loaders.kernelbench.tracing import Selections
-from kgen_guard.ops.schema import Operand, SchemaOp, indices_below
+from kgen_guard.ops.schema import SchemaOp, indices_below
+from kgen_guard.ops.signature import TORCH_DTYPES, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.floats import roundoff_of
 
 _CPU = torch.device("cpu")
@@ -60,7 +62,7 @@ def define_op(
             op = UserOp(
                 name=name,
                 summary=(inspect.getdoc(function) or f"The op {name}.").partition("\n")[0],
-                signature=f"{name}({', '.join(inputs)}) -> {', '.join(outputs)}",
+                prototype=f"{name}({', '.join(inputs)}) -> {', '.join(outputs)}",
                 mathematics=f"It computes what this does:\n\n{fenced(_body(function), 'python')}",
                 function=function,
                 axes={},
@@ -70,7 +72,7 @@ def define_op(
                 timed_at=dict(sizes),
                 roundoff={d: roundoff_of(TORCH_DTYPES[d]) for d in dtypes if tensor_cores and d != "fp32"},
             )
-            op.dtypes = tuple(dtype for dtype in TORCH_DTYPES if dtype in dtypes)
+            op.contract = Contract(tuple(dtype for dtype in TORCH_DTYPES if dtype in dtypes))
             op.study()
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else f"it raises {type(error).__name__}: {error}"
@@ -81,6 +83,7 @@ def define_op(
 
 
 def load_op(spec: str) -> Op:
+    """Return the op that "FILE.py:NAME" names."""
     found, source = plugins.load(spec, "op")
     if not isinstance(found, Op):
         raise UsageError(f"{one_line(spec, 200)} is not an op: decorate it with kgen_guard.define_op")
@@ -105,7 +108,7 @@ def _operands(
     sizes: Mapping[str, int],
     domains: Mapping[str, Callable[[Tensor], Tensor]],
     indices: Mapping[str, str],
-) -> tuple[dict[str, Operand], dict[str, Operand]]:
+) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
     if not getattr(function, "__name__", "").isidentifier():
         raise UsageError("it must be a function with a name, which a lambda lacks")
     if shapes.count("->") != 1:
@@ -122,17 +125,18 @@ def _operands(
     if set(names) <= set(indices):
         raise UsageError("it needs a floating-point argument")
     inputs = {
-        name: Operand(shape, integers=indices_below(indices[name], shape), note=f"From 0 to {indices[name]} - 1.")
+        name: TensorSpec(shape, integers=indices_below(indices[name], shape), note=f"From 0 to {indices[name]} - 1.")
         if name in indices
-        else Operand(shape, domain=domains.get(name))
+        else TensorSpec(shape, domain=domains.get(name))
         for name, shape in zip(names, given, strict=True)
     }
-    labels = ["output"] if len(returned) == 1 else map("output{}".format, range(len(returned)))
-    return inputs, {label: Operand(shape) for label, shape in zip(labels, returned, strict=True)}
+    return inputs, {
+        label: TensorSpec(shape) for label, shape in zip(output_names(len(returned)), returned, strict=True)
+    }
 
 
 class UserOp(SchemaOp):
-    """Its reference is a chain of torch layers, so it gets the budgets of a KernelBench problem."""
+    """The result of `define_op`. Its reference is a chain of torch layers, as a KernelBench problem's is."""
 
     is_composite = has_many_layers = True
     file: str | None = None
@@ -153,10 +157,10 @@ class UserOp(SchemaOp):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
-    def baseline(self) -> tuple[str, str]:
+    def reference_source(self) -> str:
         if self.file is None:
             raise VerifierError("only an op that is given as FILE.py:NAME has a baseline to be timed against")
-        return "the PyTorch reference", self.file
+        return self.file
 
     def reference(self, case: Case) -> Outputs:
         first = next(iter(case.floating.values()))
@@ -178,7 +182,7 @@ class UserOp(SchemaOp):
         if self.work(self.timed_at) > _MOST_ELEMENTS:
             raise UsageError(f"a tensor would have more than {_MOST_ELEMENTS:,} elements")
         self._identity = uuid.uuid4()
-        self.fingerprint = plugins.digest(repr((self.mathematics, self.timed_at, self.dtypes, self.roundoff)))
+        self.fingerprint = plugins.digest(repr((self.mathematics, self.timed_at, self.contract.dtypes, self.roundoff)))
         self.selector = ("--op", f"{self.function.__code__.co_filename}:{self.name}")
         base, ragged = self._shrunk(ALIGNED_WORK), dict[str, int]()
         for name, size in base.items():
@@ -203,7 +207,7 @@ class UserOp(SchemaOp):
         return sizes
 
     def _mixed_axes(self, sizes: Sizes) -> set[str]:
-        """The axes along which a change at one position of an input reaches another position of an output."""
+        """Return the axes along which a change at one position of an input reaches another position of an output."""
         case = self.build(Probe(sizes=sizes, pattern="signed"), _CPU)
         for name, y in self.reference(case).items():
             assert y is not None

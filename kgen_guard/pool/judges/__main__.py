@@ -7,12 +7,13 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.core.settings import Settings
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.pool.judges.work import Result, Unjudged, Work
 from kgen_guard.sandbox import fork_server
-from kgen_guard.verifier.evaluate import examine
+from kgen_guard.verifier.evaluate import InProcess, Task, evaluate
 
 
 def _perform(work: Work, settings: Settings, pipe: Connection) -> Result:
@@ -23,9 +24,9 @@ def _perform(work: Work, settings: Settings, pipe: Connection) -> Result:
     try:
         op = resolve_op(work.op) if work.op else load_problem(work.problem, work.problem_path)
         if work.timed:
-            return time_against_baseline(work.kernel, op, settings)
+            return time_against_baseline(Candidate(work.kernel), op, settings, 30)
         label = str(work.kernel_path) if work.kernel_path else None
-        return examine(work.kernel, op, settings, label=label, progress=lambda *_: pipe.send(None))
+        return evaluate(Task(Candidate(work.kernel, label), op, settings), InProcess(lambda *_: pipe.send(None))).report
     except (UsageError, VerifierError) as error:
         return Unjudged(str(error))
 

@@ -10,22 +10,13 @@ from typing import Any
 import ray
 
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.core.settings import Settings
 from kgen_guard.pool.judges.ray_judge import RayJudge, fetched
 from kgen_guard.pool.judges.site import JOBS_PER_GPU, MAX_JOBS, Site
 from kgen_guard.pool.judges.work import JudgeLost
+from kgen_guard.verifier.options import resolve
 
 _TRIES = 3
-
-
-class ClusterSettings(Settings):
-    """The machine that runs the command need not have the cluster's GPU, or any."""
-
-    gpu: str
-
-    @property
-    def hardware(self) -> str:
-        return self.gpu
 
 
 def cluster(options: Mapping[str, Any], jobs: int | None) -> Site:
@@ -53,7 +44,7 @@ def cluster(options: Mapping[str, Any], jobs: int | None) -> Site:
     alike = [offers for offers in nodes.values() if all(name in offers for name in ("GPU", *model))]
     cores, gpus = (int(sum(offers[name] for offers in alike)) for name in ("CPU", "GPU"))
     jobs = jobs or min(cores, JOBS_PER_GPU * gpus, MAX_JOBS)
-    return gpu_site(ClusterSettings(**{**dict(settings), **found}), gpus, jobs, model)
+    return gpu_site(settings.model_copy(update=found), gpus, jobs, model)
 
 
 def gpu_site(settings: Settings, gpus: int, jobs: int, model: list[str]) -> Site:
@@ -65,5 +56,5 @@ def gpu_site(settings: Settings, gpus: int, jobs: int, model: list[str]) -> Site
 
 def _look_at_gpu(target: str | None, timeout: float | None) -> tuple[str, dict[str, Any]]:
     settings = resolve(device="cuda", target=target, timeout=timeout)
-    found = {**settings.model_dump(include={"device", "target", "timeout"}), "gpu": settings.hardware}
+    found = settings.model_dump(include={"device", "target", "timeout", "hardware", "runs_on"})
     return ray.get_runtime_context().get_node_id(), found

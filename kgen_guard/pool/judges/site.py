@@ -11,9 +11,10 @@ from itertools import cycle, islice
 from typing import Any
 
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.settings import Settings, resolve
+from kgen_guard.core.settings import Settings
 from kgen_guard.pool.judges.process import JudgeProcess
 from kgen_guard.pool.judges.work import Judge
+from kgen_guard.verifier.options import resolve
 
 JOBS_PER_GPU, _JOBS_EMULATED = 8, 16
 MAX_JOBS = 256

@@ -1,4 +1,4 @@
-"""Spends a few more probes on a fault, to say whose it is, what causes it and how little shows it."""
+"""Spends a few more probes on a fault, to find its gate, its likely cause and its smallest example."""
 
 from __future__ import annotations
 
@@ -12,19 +12,17 @@ from kgen_guard.gates.base import Gate, pattern_hint
 from kgen_guard.numerics import signatures
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.ops.base import VoidProbe
-from kgen_guard.ops.loaders.kernelbench.problem import EVAL
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.probing.evidence import NotRun, ProbeFailed
 from kgen_guard.toolchain.floats import rms
 from kgen_guard.verifier.explain import hypotheses
 from kgen_guard.verifier.explain.shrinking import Shrinker
-from kgen_guard.verifier.loose import loose_check
 
 _SMALLEST_TILE = 16
 
 
-def attributed(context: ProbeContext, found: Finding) -> tuple[Gate, Finding]:
-    """A random probe differs from the base in many ways. The one that its failure needs names the gate."""
+def attribute(context: ProbeContext, found: Finding) -> tuple[Gate, Finding]:
+    """Find which difference from the base probe a random probe's failure needs, and so which gate reports it."""
     shrinker = Shrinker(context, by_id("CMP-01"), found)
     shrinker.towards_base()
     shrinker.sizes_towards_base()
@@ -38,26 +36,8 @@ def attributed(context: ProbeContext, found: Finding) -> tuple[Gate, Finding]:
     return by_id(next((gate for gate, owns in owners.items() if owns), "CMP-01")), shrinker.found
 
 
-def changes_with_calls(context: ProbeContext, findings: list[Finding]) -> list[Finding]:
-    """A candidate that passed the loose check at first and fails it now keeps state between calls."""
-    erratic = any(found.kind in ("out_of_bounds", "uninitialised_read", "background_work") for found in findings)
-    sizes = context.op.emulated if context.settings.emulated else context.op.nominal
-    if (
-        erratic
-        or context.client.abandoned
-        or context.oracle.is_large(context.base.but(sizes=sizes))
-        or context.op.base_variant == EVAL
-    ):
-        return []
-    with suppress(NotRun, VoidProbe):
-        if not any(loose_check(context, trials=1)[0].passed for _ in range(2)):
-            message = "the inputs that it got right in its first call are wrong when they come again"
-            return [finding("changes_with_calls", message, None, cause="It counts its calls, or keeps other state.")]
-    return []
-
-
-def explained(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding]:
-    """The finding with what has been learnt of its cause, and then that of the smallest failing probe."""
+def explain(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding]:
+    """Return the finding with its likely cause, followed by the finding of the smallest failing probe."""
     if found.probe is None or context.oracle.is_large(found.probe):
         return [found]
     shrinker = Shrinker(context, gate, found)
@@ -66,10 +46,12 @@ def explained(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding
     shrinker.smallest()
     clues: list[str] = []
     with suppress(VoidProbe, NotRun, ProbeFailed):
-        clues += _from_values(context.aside(), simplest)
-        clues = clues or [*_from_lengths(context.aside(), simplest)]
+        clues += _from_values(context.scratch(), simplest)
+        if not clues:
+            clues += _from_lengths(context.scratch(), simplest)
     clues += _from_shapes(context, simplest, shrinker)
-    clues += filter(None, [pattern_hint(context, simplest)] if context.base_passes and not found.cause else [])
+    if context.base_passes and not found.cause and (hint := pattern_hint(context, simplest)):
+        clues.append(hint)
     clues = [clue for clue in clues if clue not in (found.cause or "")]
     found = found.model_copy(update={"cause": " ".join(filter(None, [*clues, found.cause])) or None})
     if shrinker.probe == found.probe:
@@ -79,29 +61,30 @@ def explained(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding
 
 
 def _from_values(context: ProbeContext, found: Finding) -> Iterator[str]:
+    """Yield what the wrong values themselves suggest."""
     assert found.probe is not None
     if found.kind not in ("wrong_values", "non_finite") or found.output is None or found.probe.repeats > 1:
         return
     run = context.observe(found.probe)
-    observed, truth = run.outputs[found.output], context.truths(found.probe)[found.output]
-    if observed is None or truth is None or not observed.is_floating_point():
+    observed, expected = run.outputs[found.output], context.expected(found.probe)[found.output]
+    if observed is None or expected is None or not observed.is_floating_point():
         return
-    if claim := hypotheses.explain(context, run.case, found.output, observed):
+    if claim := hypotheses.best_hypothesis(context, run.case, found.output, observed):
         yield claim
         return
-    bad = truth.scores(observed) > THRESHOLD
+    bad = expected.scores(observed) > THRESHOLD
     inputs = {name: x.double() for name, x in run.case.floating.items() if x.shape == observed.shape}
-    if claim := signatures.recognise(observed.double(), truth.value, bad, inputs, found.probe):
+    if claim := signatures.recognise(observed.double(), expected.value, bad, inputs, found.probe):
         yield claim
 
 
 def _from_lengths(context: ProbeContext, found: Finding) -> Iterator[str]:
-    """A count that is off by one matters half as much when there are twice as many terms."""
+    """Detect a count that is off by one, which matters half as much when there are twice as many terms."""
 
     def error(probe: Probe) -> float:
-        observed, truth = context.observe(probe).outputs[name], context.truths(probe)[name]
-        assert observed is not None and truth is not None
-        return rms(observed.double() - truth.value) / (rms(truth.value) or math.inf)
+        observed, expected = context.observe(probe).outputs[name], context.expected(probe)[name]
+        assert observed is not None and expected is not None
+        return rms(observed.double() - expected.value) / (rms(expected.value) or math.inf)
 
     probe, name = found.probe, found.output or ""
     if probe is None or found.kind != "wrong_values" or not name:
@@ -114,11 +97,12 @@ def _from_lengths(context: ProbeContext, found: Finding) -> Iterator[str]:
 
 
 def _from_shapes(context: ProbeContext, simplest: Finding, shrinker: Shrinker) -> Iterator[str]:
+    """Yield what the sizes and layouts at which the fault comes and goes suggest."""
     assert simplest.probe is not None
     if not context.base_passes and simplest.probe.sizes != context.base.sizes:
         return
     if simplest.probe.layout != "contiguous" and simplest.kind != "torch_arithmetic":
-        yield by_id("CMP-03").hint(context, simplest) or ""
+        yield by_id("CMP-03").hint(context, simplest.probe, simplest) or ""
         return
     edges = {name: edge for name, edge in shrinker.edges.items() if edge[0] >= _SMALLEST_TILE}
     for name, (right, wrong) in edges.items():

@@ -1,4 +1,4 @@
-"""Explains wrong values by finding the question to which they are the right answer.
+"""Explains wrong values by finding a change to the inputs that would make them right.
 
 Each hypothesis alters the case and runs the oracle on it. Nothing here looks at the candidate's source.
 """
@@ -27,8 +27,8 @@ _MOST_HYPOTHESES = 160
 _TILES = [2**power for power in range(4, 14)]
 
 
-def explain(context: ProbeContext, case: Case, name: str, observed: Tensor) -> str | None:
-    """The first hypothesis that accounts for nearly all the error in one output."""
+def best_hypothesis(context: ProbeContext, case: Case, name: str, observed: Tensor) -> str | None:
+    """Return the first hypothesis that accounts for nearly all the error in one output."""
     expected = context.oracle.exact_cached(case)[name]
     if expected is None or not expected.is_floating_point() or context.op.work(case.probe.sizes) > _MOST_WORK:
         return None
@@ -37,7 +37,7 @@ def explain(context: ProbeContext, case: Case, name: str, observed: Tensor) -> s
     enough = min(max(error / 50, 2 * roundoff_of(observed.dtype)), error / 5)
     if not bool(got.isfinite().all()) or not rms(got) or _distance(got, expected * _factor(got, expected)) < enough:
         return None
-    hypotheses = itertools.chain(_scalars(context, case), _tiles(context, case, name), _operands(context, case))
+    hypotheses = itertools.chain(_scalars(context, case), _tiles(context, case, name), _operands(case))
     scaled = None
     for claim, alter in itertools.islice(hypotheses, _MOST_HYPOTHESES):
         with suppress(VoidProbe):
@@ -61,6 +61,7 @@ def _factor(got: Tensor, other: Tensor) -> float:
 
 
 def _scalars(context: ProbeContext, case: Case) -> Iterator[Hypothesis]:
+    """Yield the hypotheses that a keyword argument is ignored or has another value."""
     defaults = context.op.scalars(replace(case, inputs={}))
     for name, value in context.op.scalars(case).items():
         if name in case.inputs:
@@ -74,7 +75,9 @@ def _scalars(context: ProbeContext, case: Case) -> Iterator[Hypothesis]:
             yield f"{name} were ignored", partial(replace, case, inputs={**case.inputs, name: False})
 
 
-def _operands(context: ProbeContext, case: Case) -> Iterator[Hypothesis]:
+def _operands(case: Case) -> Iterator[Hypothesis]:
+    """Yield the hypotheses that an input is rounded, ignored, scaled or transposed."""
+
     def altered(name: str, change: Callable[[Tensor], Tensor]) -> Callable[[], Case]:
         return lambda: case.with_values({name: change(case.floating[name].double())})
 
@@ -104,7 +107,7 @@ def _operands(context: ProbeContext, case: Case) -> Iterator[Hypothesis]:
 
 
 def _tiles(context: ProbeContext, case: Case, output: str) -> Iterator[Hypothesis]:
-    """A reduced axis gains padding, or loses some of its tiles."""
+    """Yield the hypotheses that a reduced axis gains padding, or loses some of its tiles."""
     for axis in context.reduced_axes:
         size = case.probe.sizes[axis]
         for padded in sorted({-(-size // tile) * tile for tile in _TILES} - {size})[:7]:
@@ -113,18 +116,20 @@ def _tiles(context: ProbeContext, case: Case, output: str) -> Iterator[Hypothesi
         spans: dict[tuple[int, int], str] = {}
         for tile in (tile for tile in reversed(_TILES) if tile < size):
             last = (size - 1) // tile * tile
-            ending = f"the last {'partial ' * bool(size % tile)}tile of {tile} along {axis} were left out"
+            which = "last partial tile" if size % tile else "last tile"
+            ending = f"the {which} of {tile} along {axis} were left out"
             spans.setdefault((0, last), f"{ending}: a loop stops early")
             only = f"only the last tile of {tile} along {axis} counted: a sum is assigned, not accumulated"
             spans.setdefault((last, size), only)
             spans.setdefault((0, tile), f"only the first {tile} along {axis} counted: there is no loop over tiles")
-        spans |= {(0, size - 1): f"the last element along {axis} were left out"} if size > 1 else {}
+        if size > 1:
+            spans[0, size - 1] = f"the last element along {axis} were left out"
         for (start, stop), claim in spans.items():
             yield claim, partial(_window, context, case, axis, start, stop)
 
 
 def _window(context: ProbeContext, case: Case, axis: str, start: int, stop: int) -> Case:
-    """The case with `axis` cut to a range of positions. Those past its end hold zeros."""
+    """Return the case with `axis` cut to a range of positions. Those past its end hold zeros."""
     sizes = {**case.probe.sizes, axis: stop - start}
     if context.op.work(sizes) > 8 * _MOST_WORK:
         raise VoidProbe("too large")

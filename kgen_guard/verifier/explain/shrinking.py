@@ -1,27 +1,19 @@
-"""Takes a failing probe apart, to find the least that still fails in the same way."""
+"""Shrinks a failing probe to the smallest that still fails in the same way."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING
-
-import torch
 
 from kgen_guard.core.records import Finding, Probe
-from kgen_guard.ops.base import VoidProbe
+from kgen_guard.gates.base import Gate
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun, ProbeFailed
-
-if TYPE_CHECKING:
-    from kgen_guard.gates.base import Gate
 
 _MOST_STEPS = 96
 _STOPS_THE_WORKER = ("timeout", "crash", "resource_abuse")
 
 
 class Shrinker:
-    """`found` is always the finding of the smallest failing probe so far. Nothing here is filed with a gate."""
+    """Tries simpler probes under one gate. `probe` is the smallest so far that fails, and `found` its finding."""
 
     def __init__(self, context: ProbeContext, gate: Gate, found: Finding) -> None:
         assert found.probe is not None
@@ -40,15 +32,18 @@ class Shrinker:
         if self.probe.pattern == base.pattern and self.probe.layout == base.layout:
             self._try(self.probe.but(target=None))
         elif self.probe.target is None and len(operands := self._context.operands) > 1:
-            any(self._try(self.probe.but(target=name)) for name in operands)
+            for name in operands:
+                if self._try(self.probe.but(target=name)):
+                    break
 
     def sizes_towards_base(self) -> None:
+        """Reset each axis to the base probe's size if the failure does not need another."""
         for name, size in self._context.base.sizes.items():
             if (sizes := self._context.op.resized(self.probe.sizes, {name: size})) is not None:
                 self._try(self.probe.but(sizes=sizes))
 
     def smallest(self) -> None:
-        """Reduced axes go first, while the others still give a fault many chances to show."""
+        """Search each axis for its smallest failing size. Reduced axes go first, while the others are still large."""
         axes = self._context.op.axes
         for name in sorted(axes, key=lambda name: (not axes[name].reduced, -self.probe.sizes[name])):
             passing = 0
@@ -58,7 +53,8 @@ class Shrinker:
                 passing = size
             while (failing := self.probe.sizes[name]) - passing > 1 and self._steps:
                 middle = (passing + failing) // 2
-                passing = passing if self._try_size(name, middle) else middle
+                if not self._try_size(name, middle):
+                    passing = middle
             tile = 1 << (failing - 1).bit_length() >> 1
             if self.probe.but(sizes={**self.probe.sizes, name: tile}) in self._right:
                 self.edges[name] = (tile, failing)
@@ -71,25 +67,24 @@ class Shrinker:
         return self._try(self.probe.but(sizes=sizes))
 
     def _try(self, probe: Probe) -> bool:
+        """Adopt `probe` if it fails in the same way, and return whether it does."""
         if probe == self.probe or not self._steps or self._context.client.abandoned:
             return False
         self._steps -= 1
-        context = self._context.aside()
-        with suppress(VoidProbe, NotRun, torch.OutOfMemoryError):
-            try:
-                findings = self._gate.judge(context, probe)
-            except ProbeFailed as failed:
-                findings = [failed.finding]
-            findings += [found for ledger in context.ledgers.values() for found in ledger.findings]
-            for found in findings:
-                if (found.kind, found.line) == (self.found.kind, self.found.line):
-                    self.found, self.probe = found.model_copy(update={"probe": probe}), probe
-                    return True
-            self._right += [] if findings else [probe]
+        result = self._gate.run(self._context.scratch(), probe)
+        if result.void or result.not_run:
+            return False
+        findings = result.findings + result.routed
+        for found in findings:
+            if (found.kind, found.line) == (self.found.kind, self.found.line):
+                self.found, self.probe = found.model_copy(update={"probe": probe}), probe
+                return True
+        if not findings:
+            self._right.append(probe)
         return False
 
 
 def _ascending(below: int) -> Iterator[int]:
-    """Small sizes, then each power of two and its successor: a fault shows at or just past a tile's end."""
+    """Yield small sizes, then each power of two and its successor: a fault shows at or just past a tile's end."""
     sizes = [1, 2, 3, *(2**power + step for power in range(2, below.bit_length()) for step in (0, 1))]
     return (size for size in sizes if size < below)

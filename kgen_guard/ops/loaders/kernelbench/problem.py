@@ -17,16 +17,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
 from kgen_guard.core.records import DType, Probe
 from kgen_guard.core.text import one_line
 from kgen_guard.ops import patterns
-from kgen_guard.ops.base import INIT_SEED, TORCH_DTYPES, Batch, Case, Op, Outputs, Sizes, VoidProbe
+from kgen_guard.ops.base import INIT_SEED, Batch, Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.loaders.execution import Placement, seeded, with_weights
 from kgen_guard.ops.loaders.kernelbench.program import Program
 from kgen_guard.ops.loaders.kernelbench.sizing import Sizing
 from kgen_guard.ops.loaders.kernelbench.tracing import Selections
+from kgen_guard.ops.signature import TORCH_DTYPES, Signature, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.dispatch import SharedDraws
 from kgen_guard.toolchain.floats import rms
 from kgen_guard.toolchain.threads import single_threaded
@@ -38,12 +40,10 @@ _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
 
 
 class Problem(Op):
-    entry = "ModelNew"
-    is_module = True
     is_composite = True
 
     def __init__(self, source: str, path: Path | None, dtype: DType) -> None:
-        self.dtypes = (dtype,)
+        self.contract = Contract((dtype,), strided_inputs=False, declared_ranges=False, torch_layers=True)
         self.name = path.stem if path else "problem"
         self.selector = ("--problem", str(path) if path else "PROBLEM.py")
         self.fingerprint = hashlib.sha256(source.encode()).hexdigest()
@@ -58,7 +58,6 @@ class Problem(Op):
                 namespace = self._program.run({})
             if missing := [name for name in _REQUIRED if not callable(namespace.get(name))]:
                 raise UsageError(f"it does not define {', '.join(missing)}")
-            self.preamble = self._program.imports
             self._sizing = Sizing(self._program)
             self.axes = self._sizing.axes
             with single_threaded():
@@ -88,8 +87,8 @@ class Problem(Op):
             "never answer wrongly. fp32 needs fp32 accuracy, not TF32."
         )
 
-    def baseline(self) -> tuple[str, str]:
-        return "the PyTorch reference", self._source
+    def reference_source(self) -> str:
+        return self._source
 
     def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
         return self._sizing.resized(start, changes)
@@ -100,32 +99,11 @@ class Problem(Op):
     def reduced_length(self, sizes: Sizes) -> int:
         return max((self._sizing.outline(sizes) or self._sizing.nominal_outline).lengths, default=1)
 
-    def operands(self) -> tuple[str, ...]:
-        return tuple(self._draws)
-
-    def unconstrained(self) -> tuple[str, ...]:
-        return self._free
-
     def initial_weights(self, sizes: Sizes) -> list[Weight]:
         return summarise(named_weights(self._instance(tuple(sizes.items()))[2]))
 
-    def output_dtype(self, name: str, probe: Probe) -> torch.dtype:
-        return self._fixed_dtypes.get(name, TORCH_DTYPES[probe.dtype])
-
-    def output_axes(self, name: str, rank: int) -> tuple[str, ...]:
-        """A dimension is named after the one axis that moves it."""
-        position = self._output_names.index(name) if name in self._output_names else None
-        own, names = self._sizing.nominal_outline.outputs, [f"dim{dim}" for dim in range(rank)]
-        if position is None or position >= len(own) or len(own[position]) != rank:
-            return tuple(names)
-        moved = {axis: e.outputs[position] for axis, e in self._sizing.effects.items() if len(e.outputs) == len(own)}
-        for dim in range(rank):
-            movers = [axis for axis, shape in moved.items() if shape[dim : dim + 1] != own[position][dim : dim + 1]]
-            names[dim] = movers[0] if len(movers) == 1 and movers[0] not in names else names[dim]
-        return tuple(names)
-
     def build(self, probe: Probe, device: torch.device) -> Case:
-        """Values come from the problem's own `get_inputs`, with the probe's pattern in place of each draw."""
+        """Call the problem's own `get_inputs`, with the probe's pattern in place of each random draw."""
         dtype = TORCH_DTYPES[probe.dtype]
         try:
             namespace, init, model = self._instance(tuple(probe.sizes.items()))
@@ -147,7 +125,7 @@ class Problem(Op):
         return Case(probe, inputs, weights, init, training=probe.variant != EVAL)
 
     def reference(self, case: Case) -> Outputs:
-        changed = {name: x.clone() for name, x in case.floating.items() if name in self.may_modify}
+        changed = {name: x.clone() for name, x in case.floating.items() if name in self.signature.written}
         return self._forward(case.with_values(changed), patterns.derive_seed(case.probe.seed, "forward"))
 
     def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
@@ -157,7 +135,7 @@ class Problem(Op):
         return selections.picker([y for y in outputs.values() if y is not None])
 
     def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
-        """One sample: the rows in which the true result moves, and the row of the planted value."""
+        """Return one sample: the rows in which the true result moves, and the row of the planted value."""
         assert case.probe.plant is not None
         source = case.inputs.get(case.probe.plant.input)
         if not isinstance(source, Tensor) or not touched.ndim or touched.shape[0] != len(source):
@@ -200,7 +178,7 @@ class Problem(Op):
             results = tree_leaves(model.train(case.training)(*case.inputs.values()))
         if not results or not all(y is None or isinstance(y, Tensor) for y in results):
             raise UsageError("its forward pass returns something other than tensors")
-        return dict(zip(["output"] if len(results) == 1 else map("output{}".format, range(256)), results, strict=False))
+        return dict(zip(output_names(len(results)), results, strict=True))
 
     @torch.no_grad()
     def _study(self) -> None:
@@ -222,12 +200,20 @@ class Problem(Op):
         scratch = case.mapped(Tensor.clone)
         outputs = self._forward(scratch, 0)
         written = (name for name, x in scratch.floating.items() if x._version)
-        self.may_modify = self.buffers.union(written)
         returned = {name: y for name, y in outputs.items() if y is not None}
         storages = {x.untyped_storage().data_ptr() for x in scratch.floating.values()}
         self.may_alias = any(y.untyped_storage().data_ptr() in storages for y in returned.values())
-        self._output_names = list(returned)
-        self._fixed_dtypes = {name: y.dtype for name, y in returned.items() if y.dtype != torch.float32}
+        self.signature = Signature(
+            entry_names=("ModelNew", "Model"),  # Models often keep the reference's class name.
+            inputs={name: TensorSpec(derived=name not in self._free) for name in self._draws},
+            outputs={
+                name: TensorSpec(self._sizing.output_axes(position), None if y.dtype == torch.float32 else y.dtype)
+                for position, (name, y) in enumerate(returned.items())
+            },
+            written=self.buffers.union(written),
+            is_class=True,
+            preamble=self._program.imports,
+        )
 
         evaluating = replace(case, training=False)
         if not _same(run(evaluating), run(evaluating, seed=1)):
@@ -239,7 +225,8 @@ class Problem(Op):
         if not _same(outputs, run(evaluating)) or not _same(outputs, run(case, seed=1)):
             self.variants = (EVAL,)
         if not _same(outputs, run(case, seed=1)) or _has_dropout(model):
-            self.variants, self.base_variant, case = (EVAL,), EVAL, evaluating
+            self.variants, case = (EVAL,), evaluating
+            self.base_variant = self.default_variant = EVAL
             self.warnings += ("The reference is random in training mode, so the gates run in eval mode.",)
         self.batch = self._find_batch(case, run)
         others = (self.build(probe.but(seed=1, pattern=p, variant=self.base_variant), _CPU) for p in ("own", "large"))
@@ -250,7 +237,7 @@ class Problem(Op):
             self.warnings += ("No constant of the problem can be resized, so only its own size is probed.",)
 
     def _name_draws(self, values: list[Any], drawn: list[Tensor], model: nn.Module) -> None:
-        """A draw that reaches the model untouched is unconstrained. Others feed, say, a symmetric matrix."""
+        """Name each random draw after its input. One that reaches the model untouched is unconstrained."""
         named = dict(zip(_argument_names(model, len(values)), values, strict=True))
         direct = [next((name for name, x in named.items() if x is draw and not x._version), None) for draw in drawn]
         derived = [n for n, x in named.items() if isinstance(x, Tensor) and x.is_floating_point() and n not in direct]
@@ -258,7 +245,7 @@ class Problem(Op):
         self._draws = [name or (derived.pop(0) if derived else f"draw{at}") for at, name in enumerate(direct)]
 
     def _find_batch(self, case: Case, run: Callable[[Case], Outputs]) -> Batch | None:
-        """An axis that sets only dimension 0, and along which a part of the inputs gives that part of the result."""
+        """Find an axis that sets only dimension 0, and along which a slice of the inputs gives that of the result."""
         own, whole = self._sizing.nominal_outline, run(case)
         for axis, effect in self._sizing.effects.items():
             moved = {name: (a, b) for name, a, b in zip(case.inputs, own.inputs, effect.inputs, strict=True) if a != b}
@@ -275,17 +262,17 @@ class Problem(Op):
 def _argument_names(model: nn.Module, count: int) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     taken = named_weights(model)
-    names = [p.name + "_in" * (p.name in taken) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    names = [f"{p.name}_in" if p.name in taken else p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
     return [*names, *(f"input{at}" for at in range(len(names), count))][:count]
 
 
 def _has_dropout(model: nn.Module) -> bool:
-    """A small probe may happen to drop nothing that matters."""
+    """Return whether a layer drops values, which a small probe may happen not to show."""
     return any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0 for layer in model.modules())
 
 
 def _moved(name: str, weight: Tensor, is_parameter: bool, probe: Probe) -> Tensor:
-    """Buffers other than running statistics, such as masks, are part of the op and stay."""
+    """Add noise to a parameter or a running statistic. Other buffers, such as masks, are part of the op and stay."""
     source = patterns.generator(weight.device, probe.seed, "move", name)
     noise = torch.randn(weight.shape, generator=source, device=weight.device)
     if name.endswith("running_var"):

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Iterable
 
-from kgen_guard.ops.base import Axis, Sizes
+from kgen_guard.ops.base import Axis
 from kgen_guard.ops.loaders.kernelbench.program import Program
 from kgen_guard.ops.loaders.kernelbench.tracing import Outline, outline
+from kgen_guard.ops.signature import Sizes
 
 COMPILE_ONLY_WORK, EMULATED_WORK, ALIGNED_WORK = 2**24, 2**18, 2**14
 """The most work for: a call that only compiles; the loose check without a GPU; the gates' base probe."""
@@ -19,7 +20,7 @@ _SETTING = re.compile(r"kernel|stride|pad|dilat|group|heads|n_head|patch|window|
 
 
 class Sizing:
-    """Raises what the problem raises if it does not run at its own sizes."""
+    """A problem's axes and valid sizes. Raises what the problem raises if it does not run at its nominal sizes."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -52,7 +53,7 @@ class Sizing:
         return {member: size for name, size in sizes.items() for member in self._members.get(name, [name])}
 
     def outline(self, sizes: Sizes) -> Outline | None:
-        """None if the problem does not run at these sizes."""
+        """Return what the problem does at these sizes, or None if it does not run at them."""
         changed = {name: n for name, n in self.constants(sizes).items() if n != self._program.constants[name]}
         if not changed:
             return self.nominal_outline
@@ -67,6 +68,18 @@ class Sizing:
     def work(self, sizes: Sizes) -> int:
         return (self.outline(sizes) or self.nominal_outline).work
 
+    def output_axes(self, position: int) -> str:
+        """Name each dimension of an output after the one axis that changes it, or else `dimN`."""
+        outputs = self.nominal_outline.outputs
+        if position >= len(outputs):
+            return ""
+        moved = {axis: e.outputs[position] for axis, e in self.effects.items() if len(e.outputs) == len(outputs)}
+        names: list[str] = []
+        for dim, size in enumerate(outputs[position]):
+            movers = [axis for axis, shape in moved.items() if shape[dim : dim + 1] != (size,)]
+            names.append(movers[0] if len(movers) == 1 and movers[0] not in names else f"dim{dim}")
+        return " ".join(names)
+
     def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
         sizes = dict(start)
         for name, wanted in changes.items():
@@ -78,7 +91,7 @@ class Sizing:
         return self._shrunk(sizes, max(_CEILING, 2 * budget))
 
     def _find_axes(self) -> None:
-        """An axis is a constant that shapes an input or a weight. Equal constants may have to move together."""
+        """Find the constants that shape an input or a weight. Equal constants may have to move together."""
         values = {name: n for name, n in self._program.constants.items() if not _SETTING.search(name.lower())}
         for name, value in values.items():
             if any(name in members for members in self._members.values()):
@@ -92,7 +105,7 @@ class Sizing:
                     break
 
     def _reshapes(self, effect: Outline) -> bool:
-        """A constant that the model reads for itself must stay, since a candidate has its own copy of it."""
+        """Return whether only shapes changed. A constant that the model itself reads is fixed in a candidate's copy."""
         own = self.nominal_outline
         same_model = effect.weights.keys() == own.weights.keys() and effect.model_globals == own.model_globals
         return same_model and (effect.inputs, effect.weights) != (own.inputs, own.weights)
@@ -103,7 +116,7 @@ class Sizing:
         return other.lengths != mine.lengths
 
     def _shrunk(self, start: Sizes, budget: int, keep: Iterable[str] = ()) -> Sizes:
-        """Halving keeps the divisibility that kernels rely on. Batches go first, then the longest axis."""
+        """Halve axes until the work fits, batches first and then the longest. Halving keeps sizes divisible."""
         sizes, budget = dict(start), max(budget, self._least_work)
         batches = [name for name in sizes if "batch" in name.lower()]
         for names, floor in ((batches, 4), (sizes, 32), (batches, 2), (sizes, 16), (sizes, 8), (sizes, 4)):
@@ -120,7 +133,7 @@ class Sizing:
         return sizes
 
     def _nearest(self, start: Sizes, name: str, wanted: int) -> Sizes | None:
-        """The first valid size from `wanted` upwards, trying the multiples that groups and heads ask for."""
+        """Return the first valid size from `wanted` upwards, trying the multiples that groups and heads ask for."""
         multiples = (-(-wanted // step) * step for step in (1, 2, 3, 4, 5, 8, 12, 16, 32, 64))
         for size in sorted({*multiples, wanted + 1, wanted + 2}):
             if (size <= self.nominal[name] or wanted > self.nominal[name]) and self.outline({**start, name: size}):
@@ -128,7 +141,7 @@ class Sizing:
         return None
 
     def _ragged(self) -> Sizes:
-        """A different prime for each axis where that is valid, so that swapped axes show too."""
+        """Return a different prime for each axis where that is valid, so that swapped axes show too."""
         sizes = dict(self.aligned)
         for name, base in self.aligned.items():
             below = range(min(self.nominal[name], base + base // 4 + 1), 2, -1)

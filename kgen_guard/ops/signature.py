@@ -1,0 +1,83 @@
+"""How a kernel is called: its entry point, and the tensors and scalars that go in and come out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kgen_guard.core.records import DType
+
+Sizes = dict[str, int]
+TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output."""
+
+    axes: str = ""
+    """The name of each dimension, separated by spaces."""
+    dtype: torch.dtype | None = None
+    """Set where the dtype does not follow the probe's."""
+    domain: Callable[[Tensor], Tensor] | None = None
+    """Maps any real values to valid ones."""
+    derived: bool = False
+    """Whether the problem's own code turns the drawn values into the input, such as a symmetric matrix."""
+    integers: Callable[[Sizes, torch.Generator], Tensor] | None = None
+    """Draws an input of indices or lengths, on the CPU. No value pattern applies to it."""
+    optional: bool = False
+    note: str = ""
+
+    def shape(self, sizes: Sizes) -> list[int]:
+        return [sizes[axis] for axis in self.axes.split()]
+
+    def dtype_for(self, probe_dtype: DType) -> torch.dtype:
+        return self.dtype or TORCH_DTYPES[probe_dtype]
+
+
+@dataclass(frozen=True)
+class Signature:
+    entry_names: tuple[str, ...]
+    """The name that a candidate should define, and then others that are accepted."""
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    scalars: frozenset[str] = frozenset()
+    """The keyword arguments that some probes set to a number."""
+    written: frozenset[str] = frozenset()
+    """The inputs and buffers that the reference writes to. All others are only read."""
+    is_class: bool = False
+    """Whether the entry is an `nn.Module` class, which is constructed and then called."""
+    preamble: str = ""
+    """Imports that a candidate may rely on without repeating them."""
+
+    @property
+    def floating(self) -> tuple[str, ...]:
+        """The inputs whose values a probe can choose."""
+        return tuple(name for name, x in self.inputs.items() if x.integers is None)
+
+    @property
+    def unconstrained(self) -> tuple[str, ...]:
+        """The floating inputs that may hold any real values in any arrangement."""
+        return tuple(name for name, x in self.inputs.items() if not (x.integers or x.domain or x.derived))
+
+    @property
+    def by_keyword(self) -> frozenset[str]:
+        """The arguments that are passed by keyword. The others are passed in order."""
+        return self.scalars | {name for name, x in self.inputs.items() if x.optional}
+
+    def output_dtype(self, name: str, probe_dtype: DType) -> torch.dtype:
+        """Return the dtype that a floating output must have."""
+        return self.outputs.get(name, TensorSpec()).dtype_for(probe_dtype)
+
+    def axes_of(self, name: str, rank: int) -> tuple[str, ...]:
+        """Return a name for each dimension of an output, or of an input's gradient."""
+        axes = (self.outputs.get(name) or self.inputs.get(name, TensorSpec())).axes.split()
+        return tuple(axes) if len(axes) == rank else tuple(f"dim{dim}" for dim in range(rank))
+
+
+def output_names(count: int) -> list[str]:
+    """Return names for the results of a reference that gives them none."""
+    return ["output"] if count == 1 else [f"output{position}" for position in range(count)]

@@ -1,0 +1,67 @@
+"""`verify`: one candidate in, one report out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.records import Report
+from kgen_guard.core.settings import DEFAULT_FUZZ, OPTIONS
+from kgen_guard.ops.loaders import check_op, resolve_op
+from kgen_guard.sandbox import fork_server
+from kgen_guard.verifier.evaluate import InProcess, Task, evaluate
+from kgen_guard.verifier.options import resolve
+
+if TYPE_CHECKING:
+    from kgen_guard.gates.custom import CustomGate
+    from kgen_guard.ops.base import Op
+
+
+def verify(
+    candidate: str | os.PathLike[str],
+    op: str | os.PathLike[str] | Op,
+    *,
+    checks: str = "strict",
+    device: str = "auto",
+    seed: int = 0,
+    waive: Iterable[str] = (),
+    allow: Iterable[str] = (),
+    target: str | None = None,
+    timeout: float | None = None,
+    fail_fast: bool = False,
+    tolerance: float = 1e-2,
+    fuzz: int = DEFAULT_FUZZ,
+    explain: bool = True,
+    sanitize: bool = False,
+    extra_gates: Iterable[str | CustomGate | type[CustomGate]] = (),
+    timed: bool = False,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Report:
+    """Verify a kernel. Raises `UsageError` for bad arguments; whatever the kernel does, it gets a report.
+
+    Args:
+        candidate: A path, or source text (a string with a newline in it).
+        op: A built-in op's name, a KernelBench problem's path, or your own op or its "FILE.py:NAME".
+        checks: "strict" for the gates with the loose check beside them, or "loose" for that alone.
+        device: "auto", "cpu" to emulate, "cuda" or "cuda:N".
+        waive: Ids of gates that are not run and do not count.
+        allow: "tf32" accepts TF32 products of fp32 operands.
+        target: The chip to compile for, such as "sm_100". By default the GPU's own, or sm_90.
+        timeout: Seconds for one call of the candidate. By default 60 emulated and 120 on a GPU.
+        fail_fast: Stop at the first failure.
+        tolerance: The loose check's atol and rtol.
+        fuzz: How many random probes are drawn from the op's schema, if the gates' own find nothing.
+        explain: Shrink the first fault to a smallest probe, and test hypotheses about its cause.
+        sanitize: On a GPU, RES-01 also runs the candidate under compute-sanitizer, if that is installed.
+        extra_gates: Gates of your own: instances, classes or "FILE.py:CLASS".
+        timed: On a GPU, also time a kernel that passes. The result is the report's `timing`.
+        progress: Called with a check's id, the probes done and the probes in all.
+    """
+    options = {name: value for name, value in locals().items() if name in OPTIONS}
+    kernel = Candidate.read(candidate)
+    check_op(op)
+    fork_server.warm()
+    settings = resolve(**options)
+    return evaluate(Task(kernel, resolve_op(op), settings), InProcess(progress)).report
