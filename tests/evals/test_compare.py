@@ -29,7 +29,7 @@ from support.problems import AFFINE, saved
 
 class PretendedGpu(Settings):
     emulated = property(lambda self: False)
-    hardware = property(lambda self: "Made-up GPU")
+    hardware: str = "Made-up GPU"
 
 
 class Judge:
