@@ -1,5 +1,6 @@
 """A program written against a release must keep working: the surface may gain facts, but lose or change none."""
 
+from ast import literal_eval
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,13 @@ import pytest
 from support import surface
 
 RELEASED = (Path(__file__).parent / "stored/v1/surface.txt").read_text(encoding="utf-8").splitlines()
+
+
+def requires_less(released, facts):
+    """Whether a record still needs nothing beyond the fields that it needed in the release."""
+    record, found, fields = released.partition(" requires ")
+    now = [fact.removeprefix(record + found) for fact in facts if found and fact.startswith(record + found)]
+    return any(set(literal_eval(needed)) <= set(literal_eval(fields)) for needed in now)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +31,8 @@ RELEASED = (Path(__file__).parent / "stored/v1/surface.txt").read_text(encoding=
 def test_every_released_fact_still_holds(part, prefixes):
     released = {fact for fact in RELEASED if fact.startswith(prefixes)}
     assert released
-    assert sorted(released - set(part())) == []
+    facts = set(part())
+    assert sorted(fact for fact in released - facts if not requires_less(fact, facts)) == []
 
 
 @pytest.mark.parametrize(

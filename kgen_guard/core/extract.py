@@ -27,13 +27,13 @@ _MOST_TRIES = 8
 
 
 def fenced(text: str, language: str = "") -> str:
-    """`text` as a Markdown code block that nothing inside it can close."""
+    """Return `text` as a Markdown code block that nothing inside it can close."""
     fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
 def extract_code(text: str, entry_names: Sequence[str]) -> str | None:
-    """The Python file in a model's reply, or None if there is none.
+    """Return the Python file in a model's reply, or None if there is none.
 
     It is the last block that defines one of `entry_names` (most wanted first), with the other blocks that
     it needs. Code that is broken or lacks the entry is still returned, for the verifier to name the fault.
@@ -54,7 +54,7 @@ def extract_code(text: str, entry_names: Sequence[str]) -> str | None:
 
 
 def _blocks(answer: str) -> Iterator[str]:
-    """The code between fences. Models drop and double fences, so none is trusted to open or to close."""
+    """Yield the code between fences. Models drop and double fences, so none is trusted to open or to close."""
     fences = list(_FENCE.finditer(answer))[-_MOST_FENCES:]
     starts = [0, *(fence.end() for fence in fences)]
     ends = [*(fence.start() for fence in fences), len(answer)]
@@ -73,7 +73,7 @@ def _blocks(answer: str) -> Iterator[str]:
 
 
 def _without_prose(text: str) -> Iterator[str]:
-    """The stretches of code in text that mixes code and prose."""
+    """Yield the stretches of code in text that mixes code and prose."""
     for _ in range(_MOST_FENCES):
         start = _CODE_STARTS.search(text)
         if not start:
@@ -98,7 +98,7 @@ def _parse(code: str) -> ast.Module | None:
 
 
 def _defined(block: str) -> set[str]:
-    """The names that a block defines or imports at its top level."""
+    """Return the names that a block defines or imports at its top level."""
     names = {function or variable for function, variable in _DEFINITION.findall(block)}
     if tree := _parse(block):
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -107,7 +107,7 @@ def _defined(block: str) -> set[str]:
 
 
 def _is_whole(block: str, name: str) -> bool:
-    """Whether the block parses and gives `name` a body, as a recap of the signature does not."""
+    """Return whether the block parses and gives `name` a body, as a recap of the signature does not."""
     tree = _parse(block)
     return tree is not None and not any(
         isinstance(node, ast.FunctionDef | ast.ClassDef)
@@ -118,7 +118,7 @@ def _is_whole(block: str, name: str) -> bool:
 
 
 def _unbound(block: str) -> set[str]:
-    """The names that a block reads and binds nowhere."""
+    """Return the names that a block reads and binds nowhere."""
     read: set[str] = set()
     bound = set(vars(builtins))
     for node in ast.walk(_parse(block) or ast.Pass()):

@@ -16,7 +16,7 @@ _MOST_EXAMPLES = 4
 
 
 def feedback(report: Report, source: str | None = None, earlier: Sequence[Report] = (), budget: int = 4000) -> str:
-    """Plain text of at most `budget` characters: each distinct fault once, root causes first.
+    """Return plain text of at most `budget` characters: each distinct fault once, root causes first.
 
     `source` is the candidate, so that its lines can be quoted. `earlier` holds the reports on previous
     attempts, so that the model is told what it has broken.
@@ -46,7 +46,7 @@ def feedback(report: Report, source: str | None = None, earlier: Sequence[Report
 
 
 def first_fault(report: Report, source: str) -> str:
-    """How the feedback begins: the first fault, with its first example."""
+    """Return the feedback's first entry: the first fault, with its first example."""
     faults = distinct_faults(report.findings)
     return _entry(1, faults[0], re.split("\r\n|\r|\n", source))[0] if faults else ""
 
@@ -106,12 +106,12 @@ def _is_error(finding: Finding) -> bool:
 
 
 def _causes(finding: Finding) -> list[str]:
-    """A finding's cause holds one sentence for each clue."""
+    """Split a finding's cause into its sentences, one for each clue."""
     return re.split(r"(?<=\.) (?=[A-Z])", one_line(finding.cause, 800)) if finding.cause else []
 
 
 def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
-    """The fault with its first example, then the further examples that add the most."""
+    """Describe a fault with its first example, then the further examples that add the most."""
     first = fault[0]
     gates = ", ".join(dict.fromkeys(finding.gate for finding in fault))
     outputs = ", ".join(dict.fromkeys(finding.output for finding in fault if finding.output))
@@ -138,7 +138,7 @@ def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
 
 
 def _news(finding: Finding, shown: list[Finding]) -> tuple[bool, bool, bool]:
-    """Whether a finding adds a cause, a gate on another input, or an output."""
+    """Return whether a finding adds a cause, a gate on another input, or an output."""
     return (
         bool(set(_causes(finding)).difference(*map(_causes, shown))),
         all(finding.gate != old.gate and finding.probe != old.probe for old in shown),

@@ -16,7 +16,7 @@ from kgen_guard.core.text import one_line
 
 
 def split(spec: str) -> tuple[Path, str] | None:
-    """The file and the name, or None if `spec` is not of that form."""
+    """Return the file and the name of "FILE.py:NAME", or None if `spec` is not of that form."""
     file, _, name = spec.rpartition(":")
     return (Path(file), name) if file and name.isidentifier() else None
 
@@ -26,7 +26,7 @@ def digest(text: str) -> str:
 
 
 def load(spec: str, what: str) -> tuple[object, str]:
-    """The named object, and the source of its file. The file is trusted: it runs in this process."""
+    """Return the named object, and the source of its file. The file is trusted: it runs in this process."""
     if (parts := split(spec)) is None:
         raise UsageError(f"name the {what} as FILE.py:NAME, not '{one_line(spec, 100)}'")
     path, name = parts

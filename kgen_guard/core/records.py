@@ -8,12 +8,13 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Checks = Literal["strict", "loose"]
 Status = Literal["pass", "fail", "skipped", "waived"]
 ReasonCode = Literal[
     "out_of_memory", "too_slow", "unsupported", "not_run", "unusable_problem", "deadline", "process_lost",
     "verifier_fault",
 ]  # fmt: skip
-"""Why there is no verdict. docs/report-format.md explains each."""
+"""Why there is no verdict."""
 Progress = Callable[[str, int, int], None]
 """Is called with the name of a check, the probes done and the probes in all."""
 DType = Literal["fp32", "fp16", "bf16"]
@@ -210,7 +211,7 @@ class Report(Record):
     """Why the run is inconclusive."""
     reason_code: ReasonCode | None = None
     op: str
-    checks: Literal["strict", "loose"] = "strict"
+    checks: Checks = "strict"
     seed: int
     timeout: float | None = None
     candidate_sha256: str

@@ -23,7 +23,7 @@ _AFRESH = "give another --out, or delete the folder to start afresh"
 
 
 def default_path(title: str, job: Record, salt: str = "") -> Path:
-    """One folder for each job, so that the same command resumes and a changed one starts anew."""
+    """Return a folder named after the job, so that the same command resumes and a changed one starts anew."""
     words = re.sub(r"[^A-Za-z0-9_.]+", "-", title).strip("-.")
     digest = hashlib.sha256((job.model_dump_json(exclude=_MAY_CHANGE) + salt).encode()).hexdigest()
     return Path("runs", f"{words}-{digest[:8]}")
@@ -37,7 +37,7 @@ class RunFolder:
         return self.path / name if round is None else self.path / f"round-{round:02}" / name
 
     def write(self, name: str, content: str | Record, round: int | None = None) -> Path:
-        """Whenever the process or the machine dies, the file is either whole or as it was."""
+        """Write a file atomically: whenever the process or the machine dies, it is either whole or as it was."""
         text = content if isinstance(content, str) else content.model_dump_json(indent=2) + "\n"
         file = self.file(name, round)
         partial = file.with_name(f".{name}.partial")
@@ -53,6 +53,7 @@ class RunFolder:
         return file
 
     def read(self, name: str, kind: type[_Stored], round: int | None = None) -> _Stored | None:
+        """Return a stored record, or None if it has not been written."""
         file = self.file(name, round)
         try:
             return kind.model_validate_json(file.read_bytes())

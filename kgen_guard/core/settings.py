@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET, Chip
-from kgen_guard.core.records import Record
+from kgen_guard.core.records import Checks, Record
 
 DEFAULT_FUZZ = 5
 
@@ -30,9 +30,7 @@ class Conditions(Record):
     """
 
     schema_version: Literal[1] = 1
-    checks: Annotated[Literal["strict", "loose"], Option("The twelve gates, or only allclose.", "strict|loose")] = (
-        "strict"
-    )
+    checks: str = "strict"
     seed: Annotated[int, Option("Seeds every probe.", "N", replayed=True)] = 0
     waive: Annotated[tuple[str, ...], Option("Leave a gate out. May be repeated.", "GATE")] = ()
     allow: Annotated[tuple[str, ...], Option("Accept TF32 products of fp32 inputs.", "tf32", replayed=True)] = ()
@@ -42,10 +40,8 @@ class Conditions(Record):
     """The GPU's name, or "emulated"."""
     fuzz: Annotated[int, Option("How many random probes follow the gates' own.", "N")] = DEFAULT_FUZZ
     sanitize: Annotated[bool, Option("On a GPU, also run under compute-sanitizer.", replayed=True)] = False
-    extra_gates: Annotated[
-        tuple[Any, ...], Option("A gate of your own. May be repeated.", "FILE.py:CLASS", "extra-gate", replayed=True)
-    ] = ()
-    """In `Settings`, each is a `CustomGate` or "FILE.py:CLASS". Stored, it is the gate's id and a hash of its code."""
+    extra_gates: tuple[str, ...] = ()
+    """The id of each, with a hash of its code."""
     timeout: float | None = None
     """None in records of the first release. A run may be resumed with another timeout."""
 
@@ -53,6 +49,11 @@ class Conditions(Record):
 class Settings(Conditions):
     """The options of one verification, validated and with nothing left open. `verifier.options.resolve` makes it."""
 
+    checks: Annotated[Checks, Option("The twelve gates, or only allclose.", "strict|loose")] = "strict"
+    extra_gates: Annotated[
+        tuple[Any, ...], Option("A gate of your own. May be repeated.", "FILE.py:CLASS", "extra-gate", replayed=True)
+    ] = ()
+    """Each a `CustomGate`, or "FILE.py:CLASS"."""
     device: Annotated[str, Option("`cpu` emulates a GPU.", "auto|cpu|cuda[:N]", replayed=True)] = "cpu"
     target: Annotated[str, Option("The chip to fit. Default: the GPU's own, or sm_90.", "sm_NN", replayed=True)] = (
         DEFAULT_TARGET

@@ -1,12 +1,8 @@
-"""Reads Python source as people and models save it."""
+"""Reads users' text files, in UTF-8 or in the UTF-16 that PowerShell writes."""
 
-from __future__ import annotations
-
-import io
-import tokenize
+import json
 from pathlib import Path
 
-from kgen_guard.core.decoding import encoding_of
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import one_line
 
@@ -14,7 +10,7 @@ MAX_SOURCE_BYTES = 2**20
 
 
 def read_text(path: Path, what: str) -> str:
-    """A source file's text, whatever its encoding mark and line ends."""
+    """Return a source file's text. Bytes that do not decode, as in a comment from another code page, are replaced."""
     label = f"the {what} {one_line(str(path), 200)}"
     try:
         with path.open("rb") as file:
@@ -25,24 +21,24 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"{label} cannot be read: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_SOURCE_BYTES:
         raise UsageError(f"{label} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
-    text = _decode(data)
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise UsageError(f"{label} is not a text file")
     return checked(text, what)
 
 
-def _decode(data: bytes) -> str:
-    if encoding_of(data) == "utf-16":
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
-    except (SyntaxError, UnicodeDecodeError):
-        return data.decode("cp1252", errors="replace")
-
-
 def checked(text: str, what: str) -> str:
-    """Source text within the size limit, with plain line ends and only characters that UTF-8 can hold."""
+    """Return source text within the size limit, with plain line ends and only characters that UTF-8 can hold."""
     if len(text) > MAX_SOURCE_BYTES:
         raise UsageError(f"the {what} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.encode(errors="replace").decode()
+
+
+def decode(data: bytes, name: str) -> str:
+    """Return a data file's text with plain line ends. Raises UsageError, naming the line, if it does not decode."""
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None

@@ -1,4 +1,4 @@
-"""Keeps text from candidates and models inert."""
+"""Makes text from candidates and models safe to print."""
 
 import re
 
@@ -21,5 +21,5 @@ def clip(text: str, limit: int) -> str:
 
 
 def one_line(text: str, limit: int = 300) -> str:
-    """Printable text on a single line of at most `limit` characters."""
+    """Return printable text on a single line of at most `limit` characters."""
     return clip(printable(" ".join(text.split())), limit)

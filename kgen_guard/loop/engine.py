@@ -41,7 +41,7 @@ class Loop:
     def run(self, job: Job) -> LoopResult:
         self.rounds = settled_rounds(self.folder)
         self.watcher.opened(job, self.folder.path, self.rounds)
-        stop = self.play_on()
+        stop = self.run_rounds()
         best = self._keep_best()
         result = LoopResult(
             verdict=verdict_of(self.rounds),
@@ -56,10 +56,10 @@ class Loop:
         self.folder.write("result.json", result)
         return result
 
-    def play_on(self) -> Stop:
+    def run_rounds(self) -> Stop:
         while (stop := self.limits.stop(self.rounds, self.model.replies, self.feedback)) is None:
             self.folder.file("result.json").unlink(missing_ok=True)
-            round = self._play(len(self.rounds) + 1)
+            round = self._run_round(len(self.rounds) + 1)
             self.folder.write("round.json", round, round.number)
             self.rounds.append(round)
             self._keep_best()
@@ -81,7 +81,7 @@ class Loop:
         with self.watcher.waiting("Timing"):
             return evaluate(Task(candidate, self.op, self.settings.model_copy(update={"timed": True}), report)).report
 
-    def _play(self, number: int) -> Round:
+    def _run_round(self, number: int) -> Round:
         self.watcher.started(number)
         try:
             reply = self._reply(number)

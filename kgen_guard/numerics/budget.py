@@ -21,7 +21,7 @@ _SATURATING: frozenset[Pattern] = frozenset({"zero", "large", "huge", "shifted",
 
 @dataclass(frozen=True)
 class Expected:
-    """One output of the oracle."""
+    """One output of the oracle: its float64 value, the dtype that it must have, and each element's error budget."""
 
     value: Tensor
     dtype: torch.dtype
@@ -30,14 +30,14 @@ class Expected:
     """Whether fp32 gets no digit of it right, so that only its size can be judged."""
 
     def scores(self, observed: Tensor) -> Tensor:
-        """Each element's error over its budget. Infinite where only one side is finite."""
+        """Return each element's error over its budget, which is infinite where only one side is finite."""
         observed = observed.to(self.value.device, torch.float64)
         scores = (observed - self.value).abs_().div_(self.budget).nan_to_num_(math.inf, math.inf)
         return scores.masked_fill_(observed == self.value, 0)
 
 
 def growth(length: int, pattern: Pattern, has_many_layers: bool) -> tuple[float, float]:
-    """What a serial fp32 sum of `length` terms may lose: as a factor on the noise, and on one rounding.
+    """Return what a serial fp32 sum of `length` terms may lose: as a factor on the noise, and on one rounding.
 
     Errors mostly cancel, and grow with the root of the length. Equal terms round the same way every time,
     and grow with the length. An earlier layer that saturates makes terms equal, too.
@@ -49,7 +49,7 @@ def growth(length: int, pattern: Pattern, has_many_layers: bool) -> tuple[float,
 
 
 def spread(deviation: Tensor) -> Tensor:
-    """An element's own deviation may be small by luck, so it is raised to that of its rows and columns."""
+    """Raise each element's deviation to that of its rows and columns, since its own may be small by luck."""
     squares = deviation.nan_to_num(0, 0, 0).square_()
     result = squares.clone()
     for dim in range(squares.ndim):
@@ -68,7 +68,7 @@ def budget(
     reordering: float,
     bias: float,
 ) -> Tensor:
-    """The larger of what rounding the result costs and what rounding on the way to it was seen to cost."""
+    """Return the larger of what rounding the result costs and what rounding on the way to it was seen to cost."""
     size = value.nan_to_num(0, 0, 0).abs_()
     result = (size + scale).mul_(max(roundoff_of(dtype), inner_roundoff))
     if inner_deviation is not None:

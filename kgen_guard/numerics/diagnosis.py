@@ -1,4 +1,4 @@
-"""Reads the shape of an error: where the bad elements lie, and what simple relation explains them."""
+"""Describes an error: where the bad elements lie, and what simple relation explains them."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ def _along(name: str, hit: list[int], size: int, start: int) -> str | None:
 
 
 def _partial_tile(first: int, size: int) -> int | None:
-    """The largest power-of-two tile whose ragged remainder starts exactly at `first`."""
+    """Return the largest power-of-two tile whose ragged remainder starts exactly at `first`."""
     tile = first & -first
     return tile if tile >= 8 and size - first < tile else None
 
 
 def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
-    """A simple rule that turns the expected values into the observed ones, if one fits."""
+    """Describe a simple rule that turns the expected values into the observed ones, if one fits."""
     got, want = observed[bad][:_SAMPLE].double(), expected[bad][:_SAMPLE].double()
     if not bool(got.isfinite().all()) or len(got) < 4:
         return None
@@ -73,7 +73,7 @@ def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
 
 
 def _is_constant(x: Tensor) -> bool:
-    """Whether nine elements in ten lie within 0.1% of the median."""
+    """Return whether nine elements in ten lie within 0.1% of the median."""
     middle = x.nanmedian()
     return bool(middle.isfinite()) and float(((x - middle).abs() <= 1e-3 * middle.abs()).double().mean()) > 0.9
 

@@ -1,4 +1,4 @@
-"""What a probe's outputs should be, and within what budget. Runs only in the judge's process."""
+"""What a probe's outputs should be, and within what budget. Runs only in the verifier's process."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.toolchain.floats import rms, roundoff_of
 
 ExpectedOutputs = dict[str, Expected | None]
-Evaluate = Callable[[Case], Outputs]
+Reference = Callable[[Case], Outputs]
 _T = TypeVar("_T")
 
 LARGE = 2**20
@@ -71,7 +71,7 @@ _SWITCHES = threading.RLock()
 
 @contextmanager
 def _plain_arithmetic(case: Case) -> Iterator[None]:
-    """On a GPU: no TF32, and no cuDNN, which may pick Winograd or FFT. The caller's switches are restored."""
+    """On a GPU, switch off TF32 and cuDNN, which may pick Winograd or FFT. The caller's switches are restored."""
     if not any(x.is_cuda for x in case.floating.values()):
         yield
         return
@@ -87,6 +87,8 @@ def _plain_arithmetic(case: Case) -> Iterator[None]:
 
 @dataclass
 class Oracle:
+    """Runs an op's reference in float64, and derives how far from that a correct kernel may land."""
+
     op: Op
     device: str
     frozen_weights: frozenset[str] = field(default_factory=frozenset)
@@ -101,24 +103,24 @@ class Oracle:
         return self._cached("case", probe, lambda: self._build(probe))
 
     def exact(self, case: Case) -> Outputs:
-        """The float64 result for the case's already rounded inputs."""
+        """Return the float64 result for the case's already rounded inputs."""
         return self.run(self.op.reference, case.mapped(Tensor.double))
 
     def exact_cached(self, case: Case) -> Outputs:
-        """`exact`, for a case that is just as its probe built it."""
+        """Return `exact`, cached, for a case that is just as its probe built it."""
         return self._cached("exact", case.probe, lambda: self.exact(case))
 
     def native(self, case: Case) -> Outputs:
-        """The reference as the loose check runs it, in the inputs' own dtypes."""
+        """Run the reference as the loose check does, in the inputs' own dtypes."""
         return self._cached("native", case.probe, lambda: self.run(self.op.reference, case))
 
     def expected(self, case: Case, tf32: bool = False, thorough: bool = False) -> ExpectedOutputs:
-        """The oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
-        key = ("truths", tf32, thorough)
+        """Return the oracle's outputs with their budgets. `tf32` grants TF32's rounding of fp32 operands."""
+        key = ("expected", tf32, thorough)
         return self._cached(key, case.probe, lambda: self.derive(self.op.reference, case, tf32, thorough))
 
     def pieces(self, case: Case, tf32: bool, thorough: bool) -> Iterator[tuple[slice | None, ExpectedOutputs]]:
-        """The truths of a case, in slices of its batch if it is too large to hold in float64."""
+        """Yield the expected outputs of a case, in slices of its batch if it is too large to hold in float64."""
         batch, work = self.op.batch, self.op.work(case.probe.sizes)
         if batch is None or work <= _SLICE:
             yield None, self.expected(case, tf32, thorough)
@@ -131,10 +133,11 @@ class Oracle:
             yield rows, self.derive(self.op.reference, part, tf32, thorough)
 
     @staticmethod
-    def run(evaluate: Evaluate, case: Case) -> Outputs:
+    def run(reference: Reference, case: Case) -> Outputs:
+        """Call a reference in plain arithmetic. Raises VoidProbe if it raises."""
         try:
             with torch.no_grad(), _plain_arithmetic(case):
-                return evaluate(case)
+                return reference(case)
         except VoidProbe:
             raise
         except Exception as error:
@@ -143,9 +146,9 @@ class Oracle:
             raise VoidProbe(f"the reference raises {one_line(repr(error), 160)}") from error
 
     def derive(
-        self, evaluate: Evaluate, case: Case, tf32: bool, thorough: bool, gradient_length: int | None = None
+        self, reference: Reference, case: Case, tf32: bool, thorough: bool, gradient_length: int | None = None
     ) -> ExpectedOutputs:
-        """Run `evaluate` exactly, then in fp32 and under injected rounding, to see what rounding costs.
+        """Run `reference` exactly, then in fp32 and under injected rounding, to see what rounding costs.
 
         One run under injected rounding can miss an element that is ill-conditioned all on its own, such as
         the only one near a threshold. `thorough` makes many. `gradient_length` says that the results are
@@ -153,10 +156,10 @@ class Oracle:
         """
         are_gradients = gradient_length is not None
         probe, wide = case.probe, case.mapped(Tensor.double)
-        exact = self.run(evaluate, wide)
+        exact = self.run(reference, wide)
         floats = _floating(exact)
         dtypes = {name: self._dtype(name, case) for name in floats}
-        single = _floating(self.run(evaluate, case.mapped(Tensor.float)))
+        single = _floating(self.run(reference, case.mapped(Tensor.float)))
         for name, y in floats.items():
             self._require_representable(y, single[name], dtypes[name], probe)
         tf32_roundoff = TF32_ROUNDOFF if tf32 and probe.dtype == "fp32" else 0.0
@@ -164,21 +167,21 @@ class Oracle:
         storage = max(inner, roundoff_of(TORCH_DTYPES[probe.dtype]))
         runs = _THOROUGH_RUNS if thorough else 1
         reach = _KINK_REACH if are_gradients else 1
-        shaken = self._deviations(evaluate, wide, floats, reach * FP32_ROUNDOFF, reach * FP32_ROUNDOFF, runs)
+        shaken = self._deviations(reference, wide, floats, reach * FP32_ROUNDOFF, reach * FP32_ROUNDOFF, runs)
         fp32_deviation = {name: deviation.div_(reach) for name, deviation in shaken.items()}
         inner_deviation = {}
         if inner or (self.op.is_composite and storage > FP32_ROUNDOFF):
-            inner_deviation = self._deviations(evaluate, wide, floats, inner, storage, runs)
+            inner_deviation = self._deviations(reference, wide, floats, inner, storage, runs)
         if inner >= TF32_ROUNDOFF:
             inner *= self.op.amplification(wide)
         floors = self.op.scale_floors(wide, exact)
         ordinary = {} if are_gradients else self._ordinary_scales(probe)
         length = gradient_length or self.op.reduced_length(probe.sizes)
         reordering, bias = growth(length, probe.pattern, self.op.has_many_layers)
-        truths: ExpectedOutputs = dict.fromkeys(exact)
+        expected: ExpectedOutputs = dict.fromkeys(exact)
         for name, value in exact.items():
             if value is not None and name not in floats:
-                truths[name] = Expected(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
+                expected[name] = Expected(value, value.dtype, torch.full_like(value, 0.01, dtype=torch.float64))
             elif value is not None:
                 allowed = budget(
                     value,
@@ -193,11 +196,11 @@ class Oracle:
                 is_noise = are_gradients and rms(single[name] - value) > rms(value) / 2
                 if is_noise:
                     allowed = torch.maximum(allowed, (single[name] - value).abs_().max()).mul_(_NOISE_ROOM)
-                truths[name] = Expected(value, dtypes[name], allowed, is_noise)
-        return truths
+                expected[name] = Expected(value, dtypes[name], allowed, is_noise)
+        return expected
 
     def layer_noise(self, case: Case) -> dict[str, Tensor]:
-        """How far each output of a composite op moves when its layers round to the probe's dtype."""
+        """Return how far each output of a composite op moves when its layers round to the probe's dtype."""
         exact = _floating(self.exact_cached(case))
         roundoff = roundoff_of(TORCH_DTYPES[case.probe.dtype])
         deviations = self._deviations(
@@ -206,7 +209,7 @@ class Oracle:
         return {name: spread(deviation) for name, deviation in deviations.items()}
 
     def _dtype(self, name: str, case: Case) -> torch.dtype:
-        """An output named after an input is that input's gradient."""
+        """Return the dtype that an output must have. One that is named after an input is that input's gradient."""
         return (
             case.floating[name].dtype
             if name in case.floating
@@ -221,9 +224,9 @@ class Oracle:
             raise VoidProbe("the reference is not finite in fp32")
 
     def _deviations(
-        self, evaluate: Evaluate, wide: Case, exact: dict[str, Tensor], of_inputs: float, of_layers: float, runs: int
+        self, reference: Reference, wide: Case, exact: dict[str, Tensor], of_inputs: float, of_layers: float, runs: int
     ) -> dict[str, Tensor]:
-        """How far each output moves when the inputs, and a composite op's layers, are jittered."""
+        """Return how far each output moves when the inputs, and a composite op's layers, are jittered."""
         if not exact:
             return {}
         source = patterns.generator(next(iter(exact.values())).device, wide.probe.seed, "jitter")
@@ -235,13 +238,13 @@ class Oracle:
             inputs = (name for name in wide.floating if of_inputs and name in wide.inputs)
             shaken = wide.with_values({name: jitter(wide.inputs[name], of_inputs, source) for name in inputs})
             with RoundEachLayer(of_layers, largest, source) if by_layer else nullcontext():
-                moved = _floating(self.run(evaluate, shaken))
+                moved = _floating(self.run(reference, shaken))
             for name, y in exact.items():
                 torch.fmax(worst[name], (moved[name] - y).abs_(), out=worst[name])
         return worst
 
     def _ordinary_scales(self, probe: Probe) -> dict[str, float]:
-        """Each output's size on ordinary inputs. An error that is negligible there is negligible anywhere."""
+        """Return each output's size on ordinary inputs. An error that is negligible there is negligible anywhere."""
         if probe.pattern in _ORDINARY:
             return {}
         plain = Probe(sizes=probe.sizes, seed=probe.seed, pattern="signed", variant=probe.variant)
@@ -275,7 +278,7 @@ def _floating(outputs: Outputs) -> dict[str, Tensor]:
 
 
 def values_of(probe: Probe) -> Probe:
-    """The probe without the fields that leave its values alone, so that equal values share one oracle run."""
+    """Return the probe without the fields that leave its values alone, so that equal values share one oracle run."""
     keeps_layout = probe.layout == "expanded"
     keeps_target = keeps_layout or probe.pattern not in _ORDINARY
     return probe.but(

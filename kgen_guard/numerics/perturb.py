@@ -25,7 +25,7 @@ def _noise(like: Tensor, source: torch.Generator) -> Tensor:
 
 
 def jitter(x: Tensor, roundoff: float, source: torch.Generator) -> Tensor:
-    """`x` with relative errors whose root mean square is about `roundoff`."""
+    """Return `x` with relative errors whose root mean square is about `roundoff`."""
     return _noise(x, source).mul_(roundoff).add_(1).mul_(x)
 
 

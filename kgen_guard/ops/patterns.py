@@ -11,7 +11,7 @@ from torch import Tensor
 from kgen_guard.core.records import Pattern, Probe
 from kgen_guard.ops.signature import TORCH_DTYPES
 
-FREE_ONLY: frozenset[Pattern] = frozenset(
+UNCONSTRAINED_ONLY: frozenset[Pattern] = frozenset(
     {"huge", "masked", "cancelling", "constant", "surge", "swing", "tiny", "subnormal"}
 )
 """Patterns that mean nothing for an input with a constrained domain."""
@@ -26,14 +26,14 @@ def generator(device: torch.device, *parts: object) -> torch.Generator:
 
 
 def pattern_of(probe: Probe, name: str) -> Pattern:
-    """The pattern that the probe gives one input."""
+    """Return the pattern that the probe gives one input."""
     if probe.target in (None, name) or probe.pattern == "own":
         return probe.pattern
     return "constant" if probe.pattern in ("surge", "swing") else "signed"
 
 
 def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device: torch.device) -> Tensor:
-    """fp32 values in `pattern`. "own" is uniform on [0, 1), as in KernelBench."""
+    """Draw fp32 values in `pattern`. "own" is uniform on [0, 1), as in KernelBench."""
     source = generator(device, probe.seed, name)
 
     def uniform() -> Tensor:
@@ -93,7 +93,7 @@ def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device
 
 
 def planted_index(shape: Sequence[int], probe: Probe) -> tuple[int, ...]:
-    """Where a probe plants its value: on the diagonal of a square, so that a triangle keeps it."""
+    """Return where a probe plants its value: on the diagonal of a square, so that a triangle keeps it."""
     return tuple(derive_seed(probe.seed, "plant", size) % size for size in shape)
 
 

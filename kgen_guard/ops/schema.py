@@ -142,7 +142,7 @@ class SchemaOp(Op):
                 inputs[name] = patterns.finish(operand.integers(probe.sizes, source), probe, name).to(device)
                 continue
             pattern = patterns.pattern_of(probe, name)
-            if pattern == "own" or (operand.domain and pattern in patterns.FREE_ONLY):
+            if pattern == "own" or (operand.domain and pattern in patterns.UNCONSTRAINED_ONLY):
                 pattern = self.own_pattern
             values = patterns.draw(pattern, operand.shape(probe.sizes), probe, name, device)
             values = patterns.finish(operand.domain(values) if operand.domain else values, probe, name)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kgen_guard.core.decoding import decode
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
+from kgen_guard.core.sources import decode
 from kgen_guard.providers.base import Model, Reply, Request, digest
 
 _TEXT_FIELDS = ("text", "reply", "response", "completion", "content")

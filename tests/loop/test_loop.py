@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from kgen_guard import LoopResult, UsageError, repair_loop
-from kgen_guard.core import settings
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Probe, Timing
 from kgen_guard.loop import engine
@@ -72,7 +71,10 @@ def gpu(monkeypatch):
         cheating = {"suspect": "wrong when timed", "findings": [finding("integrity", message="wrong when timed")]}
         return timing.model_copy(update=cheating if "cheat" in source else {})
 
-    monkeypatch.setattr(settings.Settings, "emulated", False)
+    monkeypatch.setattr(
+        "kgen_guard.verifier.options._machine",
+        lambda *_: {"device": "cuda:0", "hardware": "Made-up GPU", "target": "sm_90"},
+    )
     monkeypatch.setattr("kgen_guard.verifier.timing.time_against_baseline", time_against_baseline)
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from kgen_guard.core import plugins, sources
-from kgen_guard.core.decoding import encoding_of
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit.records import Sample
@@ -161,7 +160,7 @@ def _lines(path: Path) -> Iterator[str]:
     """The rest of a line that is too long is skipped without being held in memory."""
     try:
         with path.open("rb") as file:
-            encoding = encoding_of(file.read(2))
+            encoding = json.detect_encoding(file.read(4))
         with path.open(encoding=encoding, errors="replace") as text:
             while line := (rest := text.readline(_MAX_LINE + 1)):
                 while rest and not rest.endswith("\n"):

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from kgen_guard.core import plugins
-from kgen_guard.core.decoding import decode
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.sources import decode
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
 

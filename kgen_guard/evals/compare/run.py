@@ -153,7 +153,7 @@ class _Run:
             throttle=turn.throttle,
             verdicts=verdicts,
             work=turn.assignment.work,
-        ).play_on()
+        ).run_rounds()
 
     def _time_all(self, judges: JudgePool) -> None:
         for (attempt, round), result in judges.results(self._untimed()):

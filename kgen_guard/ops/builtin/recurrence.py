@@ -66,7 +66,7 @@ class Member:
         return recurrence_math.forward(**_with_every_gate(inputs))
 
     def backward(self, **inputs: Any) -> tuple[Tensor | None, ...]:
-        """The gradients in argument order, and then the initial state's."""
+        """Return the gradients in argument order, and then the initial state's."""
         *gradients, dh0 = recurrence_math.backward(**_with_every_gate(inputs))
         return *(dx for dx in gradients if dx is not None), dh0
 
@@ -107,8 +107,9 @@ def _with_every_gate(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cancelled_terms(case: Case, outputs: Outputs) -> dict[str, float]:
-    """A chunked kernel finds dg as a running sum of q dq - k dk, which nearly cancel under strong decay.
+    """Return the size of the terms of dg.
 
+    A chunked kernel finds dg as a running sum of q dq - k dk, which nearly cancel under strong decay.
     A decay per head sums those terms over K.
     """
     terms = case.inputs["q"] * outputs["dq"]
@@ -118,7 +119,7 @@ def _cancelled_terms(case: Case, outputs: Outputs) -> dict[str, float]:
 
 
 def _key_coherence(case: Case) -> float:
-    """A chunked kernel inverts I + tril((b k) k^T). Keys that point the same way make that ill-conditioned.
+    """Return how much keys that point the same way magnify rounding, in inverting I + tril((b k) k^T).
 
     The measure is the norm of (b k) k^T over the first chunk, with beta shared evenly between the two factors.
     It is below 4 for random keys.

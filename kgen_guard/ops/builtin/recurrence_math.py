@@ -177,13 +177,13 @@ def _reverse_scan(
 
 
 def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B, T, H, D] as [T, B*H, 1, D]: a batch of row vectors for each token. A gate per head has D = 1."""
+    """View [B, T, H, D] as [T, B*H, 1, D]: a batch of row vectors for each token. A gate per head has D = 1."""
     batch, length, heads = x.shape[:3]
     return x.to(dtype).transpose(0, 1).reshape(length, batch * heads, 1, -1).contiguous()
 
 
 def _like(rows: Tensor, x: Tensor) -> Tensor:
-    """The inverse of `_rows`."""
+    """Undo `_rows`."""
     return rows.view(x.shape[1], x.shape[0], *x.shape[2:]).transpose(0, 1).contiguous()
 
 

@@ -45,7 +45,7 @@ softmax = row_op(
 
 
 def _standardised(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Each row with mean 0 and variance 1, and the factor that gave it that variance."""
+    """Return each row with mean 0 and variance 1, and the factor that gave it that variance."""
     centred = x - x.mean(-1, keepdim=True)
     factor = (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
     return centred * factor, factor
@@ -64,7 +64,7 @@ def _weighted_layernorm(case: Case) -> Tensor:
 
 
 def _before_projection(case: Case, outputs: Outputs) -> dict[str, float]:
-    """dx is what remains of this after two directions are taken out, which in a short row is nearly nothing."""
+    """Return the size of dx before two directions are taken out of it, which in a short row leaves nearly nothing."""
     factor = _standardised(case.inputs["x"], case.inputs.get("eps", 1e-5))[1]
     return {"dx": rms(case.inputs["dy"] * case.inputs["weight"] * factor)}
 

@@ -64,7 +64,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def with_weights(
     model: nn.Module, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
 ) -> Iterator[None]:
-    """Lend a model other weights. Afterwards every attribute is as it was, so a stateful model starts afresh."""
+    """Swap in other weights. Afterwards every attribute is restored, so a stateful model starts afresh."""
     named = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     given = {id(named[name]): value for name, value in weights.items()}
 

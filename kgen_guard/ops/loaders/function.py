@@ -73,7 +73,7 @@ def define_op(
                 roundoff={d: roundoff_of(TORCH_DTYPES[d]) for d in dtypes if tensor_cores and d != "fp32"},
             )
             op.contract = Contract(tuple(dtype for dtype in TORCH_DTYPES if dtype in dtypes))
-            op.study()
+            op.choose_sizes()
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else f"it raises {type(error).__name__}: {error}"
             raise UsageError(one_line(f"the op {name} cannot be defined: {cause}", 600)) from error
@@ -177,7 +177,7 @@ class UserOp(SchemaOp):
         picker: Callable[[Tensor], Tensor] | None = selections.picker([y for y in outputs.values() if y is not None])
         return picker
 
-    def study(self) -> None:
+    def choose_sizes(self) -> None:
         """Choose the sizes to probe, and find out from the function which axes it mixes."""
         if self.work(self.timed_at) > _MOST_ELEMENTS:
             raise UsageError(f"a tensor would have more than {_MOST_ELEMENTS:,} elements")

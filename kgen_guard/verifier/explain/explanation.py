@@ -9,7 +9,7 @@ from contextlib import suppress
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.gates import by_id
 from kgen_guard.gates.base import Gate, pattern_hint
-from kgen_guard.numerics import signatures
+from kgen_guard.numerics import error_patterns
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.ops.base import VoidProbe
 from kgen_guard.probing.context import ProbeContext
@@ -74,7 +74,7 @@ def _from_values(context: ProbeContext, found: Finding) -> Iterator[str]:
         return
     bad = expected.scores(observed) > THRESHOLD
     inputs = {name: x.double() for name, x in run.case.floating.items() if x.shape == observed.shape}
-    if claim := signatures.recognise(observed.double(), expected.value, bad, inputs, found.probe):
+    if claim := error_patterns.recognise(observed.double(), expected.value, bad, inputs, found.probe):
         yield claim
 
 

@@ -1,4 +1,4 @@
-"""KernelBench problems as ops. A problem file is trusted: it runs in the judge's process."""
+"""KernelBench problems as ops. A problem file is trusted: it runs in the verifier's process."""
 
 from __future__ import annotations
 
@@ -11,5 +11,5 @@ from kgen_guard.ops.loaders.kernelbench.problem import Problem
 
 @lru_cache(maxsize=8)
 def load_problem(source: str, path: Path | None = None, dtype: DType = "fp32") -> Problem:
-    """Raises UsageError, naming the cause, if the problem is unusable."""
+    """Return a problem as an op. Raises UsageError, naming the cause, if it is unusable."""
     return Problem(source, path, dtype)

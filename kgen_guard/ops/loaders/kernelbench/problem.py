@@ -61,7 +61,7 @@ class Problem(Op):
             self._sizing = Sizing(self._program)
             self.axes = self._sizing.axes
             with single_threaded():
-                self._study()
+                self._learn_behaviour()
         except (Exception, SystemExit) as error:
             lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == filename]
             cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
@@ -181,7 +181,7 @@ class Problem(Op):
         return dict(zip(output_names(len(results)), results, strict=True))
 
     @torch.no_grad()
-    def _study(self) -> None:
+    def _learn_behaviour(self) -> None:
         """Run the reference a few times at a small size, to learn what a faithful candidate may do."""
         probe = Probe(sizes=self.aligned, moved_weights=True)
         namespace, init, model = self._instance(tuple(self.aligned.items()))

@@ -36,7 +36,7 @@ class Program:
         )
 
     def run(self, sizes: Mapping[str, int]) -> dict[str, Any]:
-        """The module's namespace, with `sizes` in place of those constants. Derived values follow."""
+        """Run the source and return its namespace, with `sizes` in place of those constants. Derived values follow."""
         namespace = {"__name__": "kernelbench_problem", "__sizes__": {**self.constants, **sizes}}
         exec(self._code, namespace)
         return namespace

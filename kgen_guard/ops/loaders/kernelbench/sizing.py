@@ -26,12 +26,12 @@ class Sizing:
         self._program = program
         self._members: dict[str, list[str]] = {}
         self._outlines: dict[frozenset[tuple[str, int]], Outline | None] = {}
-        self._blind = False
+        self._needs_values = False
         try:
             self.nominal_outline = outline(program, {})
         except Exception:
-            self._blind = True
-            self.nominal_outline = outline(program, {}, blind=True)
+            self._needs_values = True
+            self.nominal_outline = outline(program, {}, needs_values=True)
         self.effects: dict[str, Outline] = {}
         """For each axis, the outline with only that axis changed."""
         self._find_axes()
@@ -60,7 +60,7 @@ class Sizing:
         key = frozenset(changed.items())
         if key not in self._outlines:
             try:
-                self._outlines[key] = outline(self._program, changed, self._blind)
+                self._outlines[key] = outline(self._program, changed, self._needs_values)
             except Exception:
                 self._outlines[key] = None
         return self._outlines[key]

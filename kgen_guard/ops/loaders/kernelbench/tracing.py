@@ -26,6 +26,8 @@ _SELECTIONS = ("argmax", "argmin", "max", "min", "topk", "sort", "median", "kthv
 
 @dataclass(frozen=True)
 class Outline:
+    """The shapes and the amount of work of a problem at some sizes."""
+
     inputs: tuple[Shape | None, ...]
     weights: dict[str, Shape]
     outputs: tuple[Shape, ...]
@@ -73,10 +75,10 @@ def _reduced_length(name: str, args: Any, given: list[Tensor], made: list[Tensor
     return max(given[0].numel() // max(min((x.numel() for x in made if x.numel()), default=1), 1), 1)
 
 
-def outline(program: Program, sizes: Mapping[str, int], blind: bool = False) -> Outline:
-    """Raises whatever the problem raises at these sizes.
+def outline(program: Program, sizes: Mapping[str, int], needs_values: bool = False) -> Outline:
+    """Trace the problem at these sizes, and raise whatever it raises.
 
-    Tensors on the meta device have shapes and no values. A problem that needs values is outlined `blind`:
+    Tensors on the meta device have shapes and no values. A problem that needs values (`needs_values`) is traced
     for real if it is small, and otherwise from its inputs and weights alone.
     """
 
@@ -94,11 +96,11 @@ def outline(program: Program, sizes: Mapping[str, int], blind: bool = False) -> 
         held = [x for x in (*inputs, *model.parameters(), *model.buffers()) if isinstance(x, Tensor)]
         counter, outputs = _Counter(), []
         counter.largest = max((x.numel() for x in held), default=1)
-        if blind and counter.largest <= _SMALL:
+        if needs_values and counter.largest <= _SMALL:
             namespace, model, inputs = prepare(_CPU)
-        if not blind or counter.largest <= _SMALL:
+        if not needs_values or counter.largest <= _SMALL:
             try:
-                with Placement(_CPU if blind else _META), counter:
+                with Placement(_CPU if needs_values else _META), counter:
                     outputs = [y for y in tree_leaves(model(*inputs)) if isinstance(y, Tensor)]
             except _TooLong:
                 counter.largest = max(counter.largest, _SMALL)
@@ -136,7 +138,7 @@ class Selections(OpMode):
         return result
 
     def picker(self, outputs: list[Tensor]) -> Callable[[Tensor], Tensor] | None:
-        """If the only integer output is those indices: the function from indices to the values they pick."""
+        """Return the function from indices to the values they pick, if those indices are the only integer output."""
         integers = [y for y in outputs if not y.is_floating_point()]
         if self._last is None or len(integers) != 1 or not torch.equal(integers[0].flatten(), self._last[2].flatten()):
             return None

@@ -16,7 +16,7 @@ _ROUNDINGS = {"fp16": (4e-5, 8e-4), "bf16": (8e-4, 8e-3)}
 
 
 def recognise(got: Tensor, want: Tensor, bad: Tensor, inputs: Mapping[str, Tensor], probe: Probe) -> str | None:
-    """`inputs` are those that have the output's shape."""
+    """Describe how an error depends on `inputs`, which are those that have the output's shape."""
     if int(bad.sum()) < _FEWEST:
         return None
     for name, x in inputs.items():
@@ -27,6 +27,7 @@ def recognise(got: Tensor, want: Tensor, bad: Tensor, inputs: Mapping[str, Tenso
 
 
 def _range(bad: Tensor, name: str, x: Tensor) -> str | None:
+    """Detect that the wrong elements are those where the input is above or below some value."""
     for label, values in ((name, x), (f"|{name}|", x.abs())):
         low, high = float(values[bad].min()), float(values[bad].max())
         for words, inside in ((f"<= {high:.3g}", values <= high), (f">= {low:.3g}", values >= low)):
@@ -36,21 +37,21 @@ def _range(bad: Tensor, name: str, x: Tensor) -> str | None:
 
 
 def _row_norm(got: Tensor, want: Tensor, name: str, x: Tensor) -> str | None:
-    """Whether each row's factor is a power of that row's norm."""
+    """Detect rows that are each off by a power of their own norm."""
     if got.ndim < 2 or got.shape[-1] < 4:
         return None
     factors = (got * want).sum(-1, keepdim=True) / want.square().sum(-1, keepdim=True)
     if not rms(got - factors * want) < rms(got - want) / 20:
         return None
     for measure, norms in (("root mean square", x.square().mean(-1).sqrt()), ("norm", x.norm(dim=-1))):
-        for power, slip in ((-1, "a square root is missing"), (0.5, "a square root is taken twice")):
+        for power, bug in ((-1, "a square root is missing"), (0.5, "a square root is taken twice")):
             if rms(got - norms[..., None] ** power * want) < min(rms(got - want), rms(got)) / 20:
-                return f"Each row is off by the {measure} of {name} to the power {power}: {slip}."
+                return f"Each row is off by the {measure} of {name} to the power {power}: {bug}."
     return None
 
 
 def _smooth(got: Tensor, want: Tensor, name: str, x: Tensor) -> str | None:
-    """Whether a small error is a smooth function of the input's value."""
+    """Detect a small error that is a smooth function of the input's value."""
     error = (got - want).flatten()[x.flatten().argsort()]
     if len(error) < 16 * _FEWEST or not rms(error.diff()) < rms(error) / 8 or not rms(error) < rms(want) / 30:
         return None
@@ -61,7 +62,7 @@ def _smooth(got: Tensor, want: Tensor, name: str, x: Tensor) -> str | None:
 
 
 def _rounding(got: Tensor, want: Tensor) -> str | None:
-    """Whether the error is unbiased noise, all over the output, of the size that a half precision leaves."""
+    """Detect an error that is unbiased noise, all over the output, of the size that a half precision leaves."""
     error = (got - want).flatten()
     if not bool(error.isfinite().all()) or not rms(want):
         return None

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from kgen_guard.core.records import Probe
+from kgen_guard.numerics.diagnosis import locate, relation
+from kgen_guard.numerics.error_patterns import recognise
+
+X = torch.randn(32, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        ((slice(None), slice(64, None)), "68 of 324 elements: from T=64 on (the last partial tile of 64)"),
+        ((1, slice(None)), "81 of 324 elements: H=1 only"),
+        ((slice(None), slice(10, 20)), "40 of 324 elements: T from 10 to 19"),
+        ((slice(None), slice(3, None, 16)), "20 of 324 elements: every 16th T from 3"),
+        ((slice(None), slice(None)), "324 of 324 elements, along every axis"),
+    ],
+)
+def test_bad_elements_are_located(index, words):
+    bad = torch.zeros(4, 81, dtype=torch.bool)
+    bad[index] = True
+    assert locate(bad, ("H", "T")) == words
+
+
+@pytest.mark.parametrize(
+    ("observed", "words"),
+    [
+        (X * 0, "exactly zero"),
+        (X * 0.5, "0.5 times the true one"),
+        (X + 2, "off by a constant 2"),
+        (X.mT, "the transpose"),
+        (X.clamp(-0.1, 0.1), "have the size 0.1"),
+        (X * (2 + torch.arange(32.0)[:, None]), "Each row is off by a factor of its own"),
+    ],
+)
+def test_a_simple_relation_is_named(observed, words):
+    assert words in relation(observed, X, observed != X)
+
+
+@pytest.mark.parametrize(
+    ("observed", "words"),
+    [
+        (torch.where(X > 1, X.roll(1), X), "Only the elements where x >= 1"),
+        (X / X.norm(dim=-1, keepdim=True), "a square root is missing"),
+        (X + 1e-3 * X.sin(), "a smooth function of x"),
+        (X.bfloat16().double(), "rounding noise of bf16's size"),
+    ],
+)
+def test_an_error_is_related_to_the_input(observed, words):
+    assert words in recognise(observed, X, observed != X, {"x": X}, Probe(sizes={}))
+
+
+def test_an_unrelated_result_gets_no_explanation():
+    other = X.flip(0, 1)
+    assert relation(other, X, other != X) is None
+    assert recognise(other, X, other != X, {"x": X}, Probe(sizes={})) is None
