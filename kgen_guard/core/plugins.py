@@ -47,8 +47,13 @@ def _run(source: str, path: Path, what: str) -> ModuleType:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[module.__name__]
-        lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == str(path)]
-        cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-        where = f" at line {lines[-1]}" if lines else ""
-        raise UsageError(one_line(f"the {what} file {path} is unusable{where}: {cause}", 600)) from error
+        raise unusable(f"{what} file", str(path), error) from error
     return module
+
+
+def unusable(what: str, filename: str, error: BaseException) -> UsageError:
+    """Return the error for a user's file whose code has raised, with the last line of that file that ran."""
+    lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == filename]
+    cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    where = f" at line {lines[-1]}" if lines else ""
+    return UsageError(one_line(f"the {what} {filename} is unusable{where}: {cause}", 600))

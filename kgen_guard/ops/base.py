@@ -14,6 +14,7 @@ from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import UPSTREAM, DType, Pattern, Probe
 from kgen_guard.core.text import one_line
+from kgen_guard.ops.selections import Selections
 from kgen_guard.ops.signature import Signature, Sizes
 from kgen_guard.toolchain.weights import Weight
 
@@ -192,7 +193,10 @@ class Op(ABC):
 
     def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
         """Return the function from indices to the values that they pick, if the op returns indices."""
-        return None
+        with torch.no_grad(), Selections() as selections:
+            outputs = self.reference(case.mapped(Tensor.double))
+        picker: Callable[[Tensor], Tensor] | None = selections.picker([y for y in outputs.values() if y is not None])
+        return picker
 
     def timing_probe(self) -> Probe:
         return Probe(sizes=self.nominal, dtype=self.contract.dtypes[0], variant=self.base_variant)

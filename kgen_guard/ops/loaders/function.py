@@ -24,7 +24,6 @@ from kgen_guard.core.text import one_line
 from kgen_guard.ops.base import Axis, Batch, Case, Op, Outputs
 from kgen_guard.ops.loaders.execution import Placement, seeded
 from kgen_guard.ops.loaders.kernelbench.sizing import ALIGNED_WORK, COMPILE_ONLY_WORK, EMULATED_WORK
-from kgen_guard.ops.loaders.kernelbench.tracing import Selections
 from kgen_guard.ops.schema import SchemaOp, indices_below
 from kgen_guard.ops.signature import TORCH_DTYPES, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.floats import roundoff_of
@@ -170,12 +169,6 @@ class UserOp(SchemaOp):
         if len(results) != len(self.outputs) or not all(isinstance(y, Tensor) for y in results):
             raise UsageError(f"it must return {len(self.outputs)} tensors, as its shapes say")
         return dict(zip(self.outputs, results, strict=True))
-
-    def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
-        with torch.no_grad(), Selections() as selections:
-            outputs = self.reference(case.mapped(Tensor.double))
-        picker: Callable[[Tensor], Tensor] | None = selections.picker([y for y in outputs.values() if y is not None])
-        return picker
 
     def choose_sizes(self) -> None:
         """Choose the sizes to probe, and find out from the function which axes it mixes."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import pickle
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from kgen_guard.core import plugins
 from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
@@ -27,7 +26,6 @@ from kgen_guard.ops.base import INIT_SEED, Batch, Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.loaders.execution import Placement, seeded, with_weights
 from kgen_guard.ops.loaders.kernelbench.program import Program
 from kgen_guard.ops.loaders.kernelbench.sizing import Sizing
-from kgen_guard.ops.loaders.kernelbench.tracing import Selections
 from kgen_guard.ops.signature import TORCH_DTYPES, Signature, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.dispatch import SharedDraws
 from kgen_guard.toolchain.floats import rms
@@ -46,7 +44,7 @@ class Problem(Op):
         self.contract = Contract((dtype,), strided_inputs=False, declared_ranges=False, torch_layers=True)
         self.name = path.stem if path else "problem"
         self.selector = ("--problem", str(path) if path else "PROBLEM.py")
-        self.fingerprint = hashlib.sha256(source.encode()).hexdigest()
+        self.fingerprint = plugins.digest(source)
         self._source = source
         self._instance = lru_cache(maxsize=3)(self._instantiate)
         self._draws: list[str] = []
@@ -63,10 +61,7 @@ class Problem(Op):
             with single_threaded():
                 self._learn_behaviour()
         except (Exception, SystemExit) as error:
-            lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == filename]
-            cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-            where = f" at line {lines[-1]}" if lines else ""
-            raise UsageError(one_line(f"the problem {filename} is unusable{where}: {cause}", 600)) from error
+            raise plugins.unusable("problem", filename, error) from error
 
     @property
     def emulated(self) -> Sizes:
@@ -127,12 +122,6 @@ class Problem(Op):
     def reference(self, case: Case) -> Outputs:
         changed = {name: x.clone() for name, x in case.floating.items() if name in self.signature.written}
         return self._forward(case.with_values(changed), patterns.derive_seed(case.probe.seed, "forward"))
-
-    def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
-        selections = Selections()
-        with torch.no_grad(), selections:
-            outputs = self.reference(case.mapped(Tensor.double))
-        return selections.picker([y for y in outputs.values() if y is not None])
 
     def reach(self, case: Case, name: str, touched: Tensor) -> Tensor:
         """Return one sample: the rows in which the true result moves, and the row of the planted value."""
