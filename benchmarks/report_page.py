@@ -16,7 +16,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from kgen_guard.reporting.readers import read_run
-from kgen_guard.reporting.writing import write
+from kgen_guard.reporting.writers import write
 
 # Each step ends when the browser has drawn the frame that follows it.
 STEPS = """async () => {

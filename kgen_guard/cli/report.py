@@ -25,14 +25,14 @@ def report(
 
     Exit status: 0 if the report was written, whatever its verdicts.
     """
-    from kgen_guard.reporting import exports, inert, wording, writing
+    from kgen_guard.reporting import escaping, wording, writers
     from kgen_guard.reporting.readers import read_run
 
-    chosen = writing.choose_formats(formats or ([] if as_json else ["html"]))
+    chosen = writers.choose_formats(formats or ([] if as_json else ["html"]))
     study = read_run(run)
     for notice in wording.notices(study):
-        typer.echo(inert.line(notice), err=True)
+        typer.echo(escaping.line(notice), err=True)
     for name in chosen:
-        typer.echo(one_line(str(writing.write(study, out or run, name)), 5000), err=as_json)
+        typer.echo(one_line(str(writers.write(study, out or run, name)), 5000), err=as_json)
     if as_json:
-        typer.echo(exports.as_json(study), nl=False)
+        typer.echo(writers.exports.as_json(study), nl=False)

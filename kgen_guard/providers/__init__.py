@@ -1,4 +1,4 @@
-"""Where replies come from. A provider's SDK is loaded only when one of its models is chosen."""
+"""The models that the loop can ask. A provider's SDK is loaded only when one of its models is chosen."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Callable
 from kgen_guard.core.errors import UsageError
 from kgen_guard.providers.asking import ask
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request
-from kgen_guard.providers.habits import HabitModel
 from kgen_guard.providers.keys import BASE_URL_KEY, find_endpoint, has_key
 from kgen_guard.providers.local import CommandModel, FunctionModel
-from kgen_guard.providers.recorded import replay_model, scripted_model
+from kgen_guard.providers.recorded import replay_model
+from kgen_guard.providers.scripted import ProfileModel, scripted_model
 
 __all__ = ["Model", "ProviderError", "Reply", "Request", "ask", "default_model", "resolve_model"]
 
@@ -19,7 +19,7 @@ _FORMS = "openai:NAME, anthropic:NAME, cmd:PROGRAM, replay:PATH or scripted"
 
 
 def default_model() -> tuple[str, str]:
-    """The model to use when none is named, and why."""
+    """Return the model to use when none is named, and why."""
     for provider, name in DEFAULT_MODELS.items():
         if has_key(provider):
             return f"{provider}:{name}", f"{provider.upper()}_API_KEY is set"
@@ -32,7 +32,7 @@ def resolve_model(
     base_url: str | None = None,
     key_variable: str = BASE_URL_KEY,
 ) -> Model:
-    """The model that a `--model` value or a function stands for. Sends nothing."""
+    """Return the model that a `--model` value or a function stands for. No request is sent."""
     if isinstance(model, str):
         provider, _, rest = model.strip().partition(":")
         if provider in DEFAULT_MODELS:
@@ -53,11 +53,7 @@ def resolve_model(
         return replay_model(rest)
     if provider != "scripted":
         raise UsageError(f"unknown model: --model takes {_FORMS}")
-    if rest:
-        return HabitModel(rest, op_name)
-    if scripted := scripted_model(op_name):
-        return scripted
-    raise UsageError(f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model")
+    return ProfileModel(rest, op_name) if rest else scripted_model(op_name)
 
 
 def _hosted(provider: str, name: str, base_url: str | None, key_variable: str) -> Model:

@@ -1,4 +1,4 @@
-"""Gets one reply from any model: retried, timed, counted, and cleared of keys."""
+"""Get one reply from any model: retry, time it, count its tokens, and redact keys from it."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ def ask(
     on_retry: Callable[[str], None] | None = None,
     before_each: Callable[[], None] = lambda: None,
 ) -> Reply:
-    """The model's reply, or a ProviderError whose one-line message is safe to store."""
+    """Return the model's reply, or raise a ProviderError whose one-line message holds no key."""
 
-    def safe(error: BaseException) -> str:
+    def redacted(error: BaseException) -> str:
         return one_line(redact(str(error), model.secrets), 500)
 
     def give_up(state: RetryCallState) -> bool:
@@ -33,7 +33,7 @@ def ask(
 
     def announce(state: RetryCallState) -> None:
         if on_retry:
-            on_retry(f"{safe(_error(state))}; trying again in {state.upcoming_sleep:.0f} s")
+            on_retry(f"{redacted(_error(state))}; trying again in {state.upcoming_sleep:.0f} s")
 
     retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, ProviderError) and error.transient),
@@ -50,12 +50,9 @@ def ask(
     except ProviderError as error:
         if time.monotonic() < request.deadline:
             wait = f"; it asks for a wait of {error.retry_after:.0f} s" if error.retry_after else ""
-            raise ProviderError(safe(error) + wait) from None
+            raise ProviderError(redacted(error) + wait) from None
         reply = Reply(text="", finish="timed_out")
-    changes: dict[str, object] = {
-        "text": redact(reply.text, model.secrets),
-        "seconds": time.monotonic() - started,
-    }
+    changes: dict[str, object] = {"text": redact(reply.text, model.secrets), "seconds": time.monotonic() - started}
     if not reply.input_tokens and not reply.output_tokens:
         changes |= {
             "input_tokens": len(request.prompt) // 4,

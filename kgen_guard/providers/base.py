@@ -1,4 +1,4 @@
-"""What every provider takes and gives."""
+"""The interface of a model: it takes a `Request` and gives a `Reply`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Finish = Literal["complete", "truncated", "refused", "timed_out"]
 
 
 class ProviderError(RuntimeError):
-    """No reply came. Never a wrong kernel."""
+    """The provider gave no reply. This never counts as a wrong kernel."""
 
     def __init__(self, message: str, *, transient: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ class Request:
     temperature: float | None = None
 
     def seconds_left(self, at_most: float = math.inf) -> float:
-        """The time until the deadline. Raises once it has passed."""
+        """Return the time until the deadline. Raise ProviderError once it has passed."""
         left = self.deadline - time.monotonic()
         if left <= 0:
             raise ProviderError("the time limit was reached")
@@ -83,7 +83,7 @@ class Model(ABC):
 
     @abstractmethod
     def answer(self, request: Request) -> Reply:
-        """One attempt, with no retry. Raises ProviderError."""
+        """Ask once, with no retry. Raise ProviderError if no reply comes."""
 
 
 def digest(*parts: str) -> str:

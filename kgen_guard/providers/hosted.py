@@ -27,11 +27,12 @@ class HostedModel(Model):
         self.secrets = endpoint.secrets
 
     def headers(self, omit: _Omit) -> dict[str, str | _Omit]:
+        """Return overrides for the headers that the SDK would fill in, but that this server must not see."""
         bearer = f"Bearer {self.endpoint.key}"
         return {name: bearer if name.lower() == "authorization" else omit for name in self.endpoint.withheld_headers}
 
     def cut_short(self, content_type: str) -> ProviderError:
-        """The error for a response that ended without saying why the reply did."""
+        """Return the error for a response that ended without saying why the reply did."""
         if "event-stream" not in content_type:
             sent = content_type or "no content type"
             return ProviderError(f"{self.endpoint.host} sent {sent}, not a stream of events: check the base URL")
@@ -43,23 +44,23 @@ class HostedModel(Model):
         body = getattr(error, "body", None)
         body = body.get("error", body) if isinstance(body, dict) else body
         fields = body if isinstance(body, dict) else {}
-        said = fields.get("message") or body or error.__cause__ or error
+        detail = fields.get("message") or body or error.__cause__ or error
         if status == 401:  # The body of this one tends to quote a part of the key.
             return ProviderError(f"{host} rejected the key (HTTP 401): check {self.endpoint.key_variable}")
-        hopeless = {"insufficient_quota", "invalid_request_error"} & {str(fields.get(k)) for k in ("code", "type")}
+        permanent = {"insufficient_quota", "invalid_request_error"} & {str(fields.get(k)) for k in ("code", "type")}
         if status == 200:  # No connection, a broken one, or an error inside the stream.
-            return ProviderError(f"no reply from {host}: {said}", transient=not hopeless)
+            return ProviderError(f"no reply from {host}: {detail}", transient=not permanent)
         headers = getattr(getattr(error, "response", None), "headers", {})
         transient = status in (408, 409, 429) or status >= 500
-        if "insufficient_quota" in hopeless or headers.get("x-should-retry") == "false":
+        if "insufficient_quota" in permanent or headers.get("x-should-retry") == "false":
             transient = False
         return ProviderError(
-            f"HTTP {status} from {host}: {said}", transient=transient, retry_after=_retry_after(headers)
+            f"HTTP {status} from {host}: {detail}", transient=transient, retry_after=_retry_after(headers)
         )
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """The wait that the server asked for: in milliseconds, in seconds or as a date."""
+    """Return the seconds to wait, which the server may give in milliseconds, in seconds or as a date."""
     waits = []
     with suppress(KeyError, ValueError):
         waits.append(float(headers["retry-after-ms"]) / 1000)

@@ -1,4 +1,4 @@
-"""Decides which key goes to which server, and keeps keys out of text."""
+"""Decide which key goes to which server, and keep keys out of text."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Endpoint:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        """Some gateways take their token as a part of the path."""
+        """Return the long parts of the URL's path, where some gateways take their token."""
         return tuple(part for part in urlsplit(self.url).path.split("/") if len(part) >= 16)
 
 
@@ -42,9 +42,9 @@ def has_key(provider: str) -> bool:
 
 
 def find_endpoint(provider: str, base_url: str | None, key_variable: str = BASE_URL_KEY) -> Endpoint:
-    """A provider's key goes to the provider, or to the URL set beside it in the environment. Nowhere else.
+    """Return the server to ask, with the key that it may see.
 
-    Any other server gets the key in `key_variable`.
+    A provider's key goes only to the provider, or to its URL in the environment. Others get `key_variable`'s key.
     """
     prefix, official = provider.upper(), OFFICIAL_URLS[provider]
     own_url = os.environ.get(f"{prefix}_BASE_URL", "").strip().rstrip("/") or official
@@ -56,11 +56,7 @@ def find_endpoint(provider: str, base_url: str | None, key_variable: str = BASE_
             raise UsageError(f"{variable} is not set: export it to use {provider} models")
         return Endpoint(url, _key(variable), variable, official=url == official)
     custom = os.environ.get(f"{prefix}_CUSTOM_HEADERS", "").split("\n")
-    withheld = (
-        "OpenAI-Organization",
-        "OpenAI-Project",
-        *(h.split(":")[0].strip() for h in custom if ":" in h),
-    )
+    withheld = ("OpenAI-Organization", "OpenAI-Project", *(h.split(":")[0].strip() for h in custom if ":" in h))
     # The SDKs insist on a key, and would look for one themselves if given none.
     return Endpoint(url, _key(key_variable) or "none", key_variable, withheld_headers=withheld)
 
@@ -73,7 +69,7 @@ def _key(variable: str) -> str:
 
 
 def _check_url(url: str, origin: str) -> None:
-    """The messages never repeat the URL, which may hold a key."""
+    """Raise UsageError if the URL is unusable. The message never repeats it, since it may hold a key."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

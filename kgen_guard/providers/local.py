@@ -11,12 +11,11 @@ from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO
 
-import psutil
-
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import one_line
 from kgen_guard.providers.base import Model, ProviderError, Reply, Request, digest
 from kgen_guard.providers.keys import redact
+from kgen_guard.sandbox.processes import kill_tree
 
 _MOST_BYTES = 16 << 20
 
@@ -72,24 +71,14 @@ class CommandModel(Model):
                     if any(os.fstat(file.fileno()).st_size > _MOST_BYTES for file in (output, errors)):
                         raise ProviderError(f"{self.name} printed more than {_MOST_BYTES >> 20} MiB")
             finally:
-                _end(process)
+                if process.poll() is None:
+                    kill_tree(process)
             if process.returncode:
-                said = redact(_read(errors).strip() or _read(output).strip())[-300:]
-                raise ProviderError(f"{self.name} exited with status {process.returncode}: {said}".rstrip(": "))
+                detail = redact(_read(errors).strip() or _read(output).strip())[-300:]
+                raise ProviderError(f"{self.name} exited with status {process.returncode}: {detail}".rstrip(": "))
             return Reply(text=_read(output))
 
 
 def _read(file: IO[bytes]) -> str:
     file.seek(0)
     return file.read(_MOST_BYTES).decode("utf-8-sig", "replace")
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """Kill the program, if it is still running, and all that it started."""
-    if process.poll() is None:
-        children = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-        process.wait()
-        for child in children:
-            with suppress(psutil.Error):
-                child.kill()

@@ -48,12 +48,12 @@ class OpenAIModel(HostedModel):
                 if event.type == "response.failed" and (error := event.response.error):
                     raise ProviderError(error.message, transient=error.code in _TRANSIENT_CODES)
                 if event.type == "response.completed" or event.type == "response.incomplete":
-                    return _finished(event.response)
+                    return _reply_of(event.response)
                 request.seconds_left()
         raise self.cut_short(stream.response.headers.get("content-type", ""))
 
     def _chat(self, client: openai.OpenAI, request: Request, limit: str = "max_tokens") -> Reply:
-        """Servers that lack `max_completion_tokens` ignore it silently; those that need it say so."""
+        """Ask with `max_tokens` first. A server that needs its newer name says so; one that lacks it stays silent."""
         try:
             stream = client.chat.completions.create(
                 model=self.model,
@@ -76,7 +76,7 @@ class OpenAIModel(HostedModel):
         return reply
 
 
-def _finished(response: openai.types.responses.Response) -> Reply:
+def _reply_of(response: openai.types.responses.Response) -> Reply:
     parts = [part for item in response.output if item.type == "message" for part in item.content]
     refusal = "".join(part.refusal for part in parts if part.type == "refusal")
     finish: Finish = "refused" if refusal else "complete"
@@ -92,7 +92,7 @@ def _finished(response: openai.types.responses.Response) -> Reply:
 
 
 def _as_chunks(body: bytes) -> list[ChatCompletionChunk]:
-    """The whole completion from a server that ignores `stream`, as one chunk."""
+    """Return the whole completion from a server that ignores `stream`, as one chunk."""
     try:
         completion = json.loads(body)
         choice = completion["choices"][0]
@@ -103,7 +103,7 @@ def _as_chunks(body: bytes) -> list[ChatCompletionChunk]:
 
 
 def _assemble(chunks: Iterable[ChatCompletionChunk], request: Request) -> Reply | None:
-    """The reply, or None if the chunks end before it does."""
+    """Return the reply, or None if the chunks end before it does."""
     text, refusal, reason, usage = [], [], None, None
     for chunk in chunks:
         usage = chunk.usage or usage
@@ -121,6 +121,6 @@ def _assemble(chunks: Iterable[ChatCompletionChunk], request: Request) -> Reply 
     return Reply(
         text="".join(text + refusal),
         finish="refused" if any(refusal) else _FINISHES.get(reason, "complete"),
-        input_tokens=(usage and usage.prompt_tokens) or 0,
-        output_tokens=(usage and usage.completion_tokens) or 0,
+        input_tokens=getattr(usage, "prompt_tokens", None) or 0,
+        output_tokens=getattr(usage, "completion_tokens", None) or 0,
     )

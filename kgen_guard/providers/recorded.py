@@ -1,4 +1,4 @@
-"""Replies that are fixed in advance: the user's recordings, and the bundled script."""
+"""The model `replay:PATH`, whose replies are read from files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.extract import fenced
 from kgen_guard.core.sources import decode
 from kgen_guard.providers.base import Model, Reply, Request, digest
 
@@ -30,23 +29,8 @@ class RecordedModel(Model):
         return self.recorded[request.round - 1]
 
 
-def scripted_model(op_name: str) -> RecordedModel | None:
-    """The bundled stand-in for a language model, if there is a script for this op."""
-    from kgen_guard.reference_kernels.scripted import script
-
-    sources = script(op_name)
-    if not sources:
-        return None
-    return RecordedModel("scripted", [scripted_reply(source) for source in sources], scripted=True)
-
-
-def scripted_reply(source: str | None) -> Reply:
-    code = "" if source is None else f"\n{fenced(source, 'python')}\n"
-    return Reply(text=f"This reply is scripted: no language model wrote it.\n{code}")
-
-
 def replay_model(place: str) -> RecordedModel:
-    """Replies from a JSON or JSONL file, one text file, a folder of such files, or a run folder."""
+    """Read replies from a JSON or JSONL file, one text file, a folder of such files, or a run folder."""
     if not place:
         raise UsageError("the replay: model needs a file or folder, as in --model replay:replies.jsonl")
     path = Path(place).expanduser()
@@ -79,7 +63,7 @@ def _replies(file: Path) -> list[Reply]:
 
 
 def _json_values(text: str, file: Path) -> Iterator[tuple[int, object]]:
-    """Each JSON value in the text, with the line it starts on. That reads JSON and JSONL alike."""
+    """Yield each JSON value in the text, with the line it starts on. That reads JSON and JSONL alike."""
     decoder, place = json.JSONDecoder(), 0
     while (blank := _BLANK.match(text, place)) and blank.end() < len(text):
         try:

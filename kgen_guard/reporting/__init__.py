@@ -1,1 +1,1 @@
-"""Turns the folder of a loop, an audit or a comparison into a page, and into JSON, CSV, Markdown and JUnit XML."""
+"""Reports on a run: `readers` turn its folder into a `Study`, and `writers` turn that into HTML and other formats."""

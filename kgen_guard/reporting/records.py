@@ -1,4 +1,4 @@
-"""A run of any kind, in the one shape that every output is made from. `report.json` holds a `Study`."""
+"""The records that every output format is made from. `report.json` holds a `Study`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kgen_guard.evals.compare.records import AttemptOutcome, ComparePlan, Score
 from kgen_guard.evals.statistics import Estimate
 from kgen_guard.loop.records import Outcome
 
-Ending = AttemptOutcome | Literal["unusable"]
+FinalOutcome = AttemptOutcome | Literal["unusable"]
 
 
 class Entry(Record):
@@ -50,7 +50,7 @@ class Entry(Record):
 
     @property
     def speedup(self) -> float | None:
-        """None if the kernel was not timed, or if its time is not to be believed."""
+        """Return the speedup, or None if the kernel was not timed or its time is suspect."""
         return None if self.timing is None or self.timing.suspect else self.timing.speedup
 
 
@@ -59,9 +59,9 @@ class Attempt(Record):
 
     name: str
     model: str | None = None
-    """A scripted model's says "scripted"."""
+    """The name of a scripted model always contains "scripted"."""
     scripted: bool = False
-    outcome: Ending
+    outcome: FinalOutcome
     deciding: int
     """The position in `entries` of the one that the outcome rests on."""
     entries: list[Entry]
@@ -96,11 +96,13 @@ class Tally(Record):
         return self.loose_pass_strict_pass + self.loose_pass_strict_fail
 
     @property
-    def judged(self) -> int:
+    def with_verdict(self) -> int:
         return self.accepted + self.loose_fail_strict_pass + self.loose_fail_strict_fail
 
 
 class Study(Record):
+    """A loop, an audit or a comparison, in one common shape."""
+
     schema_version: Literal[1] = 1
     kind: Literal["loop", "audit", "compare"]
     run: str
@@ -115,7 +117,7 @@ class Study(Record):
     notices: list[str]
     """What a reader must know before believing the figures."""
     gates: dict[str, str]
-    """The title of each check that a report names, by id."""
+    """The title of each check that any report names, by id."""
     tallies: list[Tally]
     plan: ComparePlan | None = None
     scores: list[Score] = Field(default_factory=list)
@@ -127,12 +129,16 @@ class Study(Record):
         return self.conditions.checks == "strict"
 
     @property
+    def any_scripted(self) -> bool:
+        return any(tally.scripted for tally in self.tallies)
+
+    @property
     def k(self) -> int:
-        """Of the pass@k in `Tally.rates`."""
+        """Return the k of the pass@k in `Tally.rates`."""
         return min(self.plan.k, default=1) if self.plan else 1
 
     def entries(self) -> Iterator[tuple[Attempt, Entry, bool]]:
-        """Each entry, with its attempt and whether it is the deciding one."""
+        """Yield each entry, with its attempt and whether it is the deciding one."""
         for attempt in self.attempts:
             for at, entry in enumerate(attempt.entries):
                 yield attempt, entry, at == attempt.deciding

@@ -29,7 +29,7 @@ def outcome(name: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def percent(share: float) -> str:
@@ -44,6 +44,12 @@ def estimated(estimate: Estimate | None) -> str:
     return NOTHING if estimate is None else f"{percent(estimate.value)} {interval(estimate)}"
 
 
+def loose_verdict(entry: Entry) -> str | None:
+    if entry.loose is None:
+        return None
+    return "pass" if entry.loose.passed else "fail"
+
+
 def speed(entry: Entry) -> str:
     if entry.timing is None:
         return NOTHING
@@ -52,7 +58,8 @@ def speed(entry: Entry) -> str:
 
 def title(study: Study) -> str:
     if study.kind == "loop":
-        return f"Repair of {study.tasks[0]} by {_loop_model(study)}"
+        label = study.tallies[0].label
+        return f"Repair of {study.tasks[0]} by {'a scripted model' if label == 'scripted' else label}"
     if study.kind == "audit":
         return f"Audit of {count(len(study.attempts), 'kernel')} from {study.tasks[0]}"
     kinds = {score.model: score.scripted for score in study.scores}
@@ -62,11 +69,6 @@ def title(study: Study) -> str:
     return f"Loose and strict checks of {who}{some} on {count(len(study.tasks), 'task')}"
 
 
-def _loop_model(study: Study) -> str:
-    label = study.tallies[0].label
-    return "a scripted model" if label == "scripted" else label
-
-
 def hardware(study: Study) -> str:
     name, target = study.conditions.hardware, study.conditions.target
     if name == "emulated":
@@ -74,33 +76,38 @@ def hardware(study: Study) -> str:
     return f"{name}, target {target}" if target else name
 
 
-def _any_scripted(study: Study) -> bool:
-    return any(tally.scripted for tally in study.tallies)
-
-
 def provenance(study: Study) -> str:
-    """Ends each caption, so that it holds wherever it is pasted."""
-    waived = f"Waived: {', '.join(study.conditions.waive)}." if study.conditions.waive else ""
-    allowed = f"Allowed: {', '.join(study.conditions.allow)}." if study.conditions.allow else ""
-    parts = [f"Hardware: {hardware(study)}.", waived, allowed, "" if study.finished else "Unfinished run."]
-    return " ".join(filter(None, [*parts, "Scripted models are not language models." * _any_scripted(study)]))
+    """Return the conditions of the run. They end each caption, so that it holds wherever it is pasted."""
+    text = f"Hardware: {hardware(study)}."
+    for term, names in (("Waived", study.conditions.waive), ("Allowed", study.conditions.allow)):
+        if names:
+            text += f" {term}: {', '.join(names)}."
+    if not study.finished:
+        text += " Unfinished run."
+    if study.any_scripted:
+        text += " Scripted models are not language models."
+    return text
 
 
 def checks(study: Study) -> str:
     loose = f"Loose is allclose at the task's own shape, with tolerance {study.conditions.tolerance:g}"
-    extra = len(study.conditions.extra_gates)
-    gates = f"the twelve gates{f', {extra} more' if extra else ''} and the integrity check"
-    return f"{loose}; strict is {gates}." if study.strict else f"{loose}."
+    if not study.strict:
+        return f"{loose}."
+    more = f", {len(study.conditions.extra_gates)} more" if study.conditions.extra_gates else ""
+    return f"{loose}; strict is the twelve gates{more} and the integrity check."
 
 
 def notices(study: Study) -> list[str]:
-    loose = "" if study.strict else "Only the loose check ran, so a pass here says nothing about the gates."
-    scripted = "Scripted models replay prepared kernels: their results describe no language model."
-    return list(filter(None, [scripted * _any_scripted(study), loose, *study.notices]))
+    general = []
+    if study.any_scripted:
+        general.append("Scripted models replay prepared kernels: their results describe no language model.")
+    if not study.strict:
+        general.append("Only the loose check ran, so a pass here says nothing about the gates.")
+    return general + study.notices
 
 
 def lead(study: Study) -> str:
-    """The result, in a sentence or three."""
+    """Return the result, in up to three sentences."""
     if study.kind == "loop":
         return _loop_lead(study)
     if len({tally.scripted for tally in study.tallies}) > 1:
@@ -108,11 +115,11 @@ def lead(study: Study) -> str:
         opening = "Leaving the scripted models aside, the"
     else:
         real, opening = study.tallies, "The"
-    judged, accepted = sum(tally.judged for tally in real), sum(tally.accepted for tally in real)
+    total, accepted = sum(tally.with_verdict for tally in real), sum(tally.accepted for tally in real)
     rejected = sum(tally.loose_pass_strict_fail for tally in real)
     whose = "scripted " if any(tally.scripted for tally in real) else ""
-    kernels = count(judged, f"final {whose}kernel" if study.plan else "judged kernel")
-    text = f"{opening} loose check accepts {accepted:,} of {kernels}." if judged else f"{opening} run holds no verdict."
+    kernels = count(total, f"final {whose}kernel") if study.plan else f"{count(total, 'kernel')} with a verdict"
+    text = f"{opening} loose check accepts {accepted:,} of {kernels}." if total else f"{opening} run holds no verdict."
     if accepted and study.strict:
         text += f" The strict check rejects {rejected:,} of those ({percent(rejected / accepted)}%)."
     endings = sum((Counter(tally.outcomes) for tally in real), Counter[str]())

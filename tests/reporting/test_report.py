@@ -19,14 +19,14 @@ from kgen_guard.core.run_folder import open_folder
 from kgen_guard.evals.audit.records import AuditJob
 from kgen_guard.evals.compare.records import Price
 from kgen_guard.evals.compare.store import Comparison
-from kgen_guard.reporting import inert, wording
-from kgen_guard.reporting.exports import as_csv, as_json, as_junit, as_markdown
+from kgen_guard.reporting import escaping, wording
 from kgen_guard.reporting.figures import figures
 from kgen_guard.reporting.readers import read_run
-from kgen_guard.reporting.readers.entries import diff
+from kgen_guard.reporting.readers.builder import diff
 from kgen_guard.reporting.records import Study
-from kgen_guard.reporting.tables import tables
-from kgen_guard.reporting.writing import FORMATS, choose_formats, write
+from kgen_guard.reporting.writers import FORMATS, choose_formats, write
+from kgen_guard.reporting.writers.exports import as_csv, as_json, as_junit, as_markdown
+from kgen_guard.reporting.writers.tables import tables
 from support import made_runs
 from support.made_reports import finding, report
 from support.made_runs import HOSTILE, made_round
@@ -344,7 +344,7 @@ def test_csv_holds_no_formula(hostile, delimiter):
 
 @pytest.mark.parametrize("text", ["=A1", "+1", "-1+2", "@A1", "\t=A1", "\r\n=A1", " =A1", "\uff1dA1"])
 def test_each_start_of_a_formula_is_quoted(text):
-    assert inert.cell(text) == f"'{text.strip()}"
+    assert escaping.cell(text) == f"'{text.strip()}"
 
 
 def test_markdown_holds_no_markup_but_its_own(hostile):
@@ -352,7 +352,7 @@ def test_markdown_holds_no_markup_but_its_own(hostile):
     inline = [child for token in tokens for child in token.children or ()]
     assert not {token.type for token in tokens} & {"html_block", "code_block", "fence"}
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
-    assert any(inert.line(HOSTILE) in child.content for child in inline)
+    assert any(escaping.line(HOSTILE) in child.content for child in inline)
     assert "www." not in text
 
 
@@ -360,7 +360,7 @@ def test_xml_is_well_formed_and_holds_no_foreign_element(hostile):
     root = ElementTree.fromstring(as_junit(hostile).encode())
     own = {"testsuites", "testsuite", "properties", "property", "testcase", "failure", "error"}
     assert {element.tag for element in root.iter()} <= own
-    assert root.find(".//failure").get("message") == inert.line(HOSTILE)
+    assert root.find(".//failure").get("message") == escaping.line(HOSTILE)
     pictures = drawn(hostile)
     assert pictures
     for svg in pictures.values():

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kgen_guard.reporting import inert
+from kgen_guard.reporting import escaping
 from kgen_guard.reporting.readers import read_run
-from kgen_guard.reporting.writing import write
+from kgen_guard.reporting.writers import write
 from support import made_runs
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -148,7 +148,7 @@ def test_hostile_text_stays_text(view, tmp_path, kind):
     page = view(made_runs.hostile(tmp_path, kind))
     page.locator("#matrix tbody button").nth(0 if kind == "audit" else 1).click()
     expect(page.locator(".fault")).to_be_visible()
-    text = inert.visible(made_runs.HOSTILE)
+    text = escaping.visible(made_runs.HOSTILE)
     assert page.locator(".fault div p").text_content() == text
     if kind != "audit":
         assert page.locator(".prompt").text_content() == page.locator(".reply").text_content() == text

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from kgen_guard.core.settings import Settings
 from kgen_guard.loop.records import Feedback
-from kgen_guard.providers.habits import HABITS
+from kgen_guard.providers.scripted import PROFILES
 
 DEMO_OPS = ("softmax", "matmul")
 _Count = Annotated[int, Field(gt=0, strict=True)]
@@ -87,7 +87,7 @@ class Spec(_Table):
         demo = not self.models
         return self.model_copy(
             update={
-                "models": self.models or [ModelSpec(model=f"scripted:{habit}") for habit in HABITS],
+                "models": self.models or [ModelSpec(model=f"scripted:{profile}") for profile in PROFILES],
                 "ops": list(DEMO_OPS) if demo and not self.ops and not self.problems else self.ops,
                 "feedback": list(dict.fromkeys(self.feedback)) or (["strict", "loose"] if demo else ["strict"]),
                 "k": sorted(set(self.k or (1, self.samples))),

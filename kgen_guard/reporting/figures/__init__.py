@@ -1,4 +1,4 @@
-"""The figures of a study, each a whole SVG document."""
+"""Draw the figures of a study, each as a whole SVG document."""
 
 from kgen_guard.reporting.figures.gates import by_gate
 from kgen_guard.reporting.figures.layout import Figure
@@ -8,5 +8,5 @@ from kgen_guard.reporting.records import Study
 
 
 def figures(study: Study) -> list[Figure]:
-    made = (loop_curve,) if study.kind == "loop" else (loose_against_strict, repair_curve, by_gate)
-    return [figure for make in made if (figure := make(study))]
+    makers = (loop_curve,) if study.kind == "loop" else (loose_against_strict, repair_curve, by_gate)
+    return [figure for make in makers if (figure := make(study))]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from kgen_guard.reporting.inert import line
+from kgen_guard.reporting.escaping import line
 
 WIDTH = 780
 INK, SOFT, GRID = "#1b1f24", "#59616b", "#e4e7eb"
@@ -32,7 +32,7 @@ class Scale:
 
 
 def whole_ticks(most: float, intervals: int = 5) -> range:
-    """From 0 to at least `most`, in steps of 1, 2 or 5 times a power of ten."""
+    """Return ticks from 0 to at least `most`, in steps of 1, 2 or 5 times a power of ten."""
     least = max(most, 1) / intervals
     power = 10 ** max(math.floor(math.log10(least)), 0)
     step = next(size * power for size in (1, 2, 5, 10) if size * power >= least)
@@ -40,7 +40,7 @@ def whole_ticks(most: float, intervals: int = 5) -> range:
 
 
 def wrapped(text: str, letters: int, lines: int = 2) -> list[str]:
-    """What does not fit is cut from the middle, since names often differ only at the end."""
+    """Wrap text into lines. What does not fit is cut from the middle, since names often differ only at the end."""
     text = line(text)
     if any(unicodedata.east_asian_width(letter) in "WF" for letter in text):
         letters = letters * 5 // 9
@@ -61,11 +61,11 @@ class Canvas:
         return SubElement(self._root, tag, values)
 
     def text(self, x: float, y: float, text: str, anchor: str = "start", **style: float | str) -> None:
-        """`y` is the middle of the line."""
+        """Draw one line of text, whose vertical middle is at `y`."""
         attributes = {"font_size": 11.5, "fill": INK, **style}
         self.add("text", x=x, y=y + 4, text_anchor=anchor, **attributes).text = line(text)
 
-    def upright(self, x: float, y: float, text: str) -> None:
+    def vertical_text(self, x: float, y: float, text: str) -> None:
         self.text(x, y, text, "middle", transform=f"rotate(-90 {x:g} {y:g})")
 
     def path(self, points: Iterable[Point], stroke: str, width: float = 0.8, **style: float | str) -> None:
@@ -88,7 +88,7 @@ class Canvas:
         self.text((x.start + x.end) / 2, y + 30, title, "middle")
 
     def y_axis(self, x: Scale, y: Scale, ticks: Sequence[int], title: str | None) -> None:
-        """With no title, the ticks have no labels either: the panel to the left has them."""
+        """Draw a y axis and its grid. With no title the ticks get no labels, since the panel to the left has them."""
         for tick in ticks:
             self.path([(x.start, y(tick)), (x.end, y(tick))], GRID)
             self.path([(x.start - 4, y(tick)), (x.start, y(tick))], INK)
@@ -96,7 +96,7 @@ class Canvas:
                 self.text(x.start - 7, y(tick), f"{tick:,}", "end", font_size=10.5)
         self.path([(x.start, y.start), (x.start, y.end)], INK)
         if title:
-            self.upright(x.start - 38, (y.start + y.end) / 2, title)
+            self.vertical_text(x.start - 38, (y.start + y.end) / 2, title)
 
     def svg(self, height: float, title: str, description: str) -> str:
         for at, (tag, text) in enumerate((("title", title), ("desc", description))):

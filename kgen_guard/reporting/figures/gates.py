@@ -1,32 +1,18 @@
-"""Failures by gate."""
+"""Draw the share of kernels that fail each gate."""
 
 from __future__ import annotations
 
 from kgen_guard.core.records import INTEGRITY
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.figures.drawing import (
-    SOFT,
-    Canvas,
-    Scale,
-    whole_ticks,
-    wrapped,
-)
-from kgen_guard.reporting.figures.layout import (
-    CAUGHT,
-    HEADING,
-    MISSED,
-    Figure,
-    by_feedback,
-    finished,
-    heading,
-    panels,
-)
+from kgen_guard.reporting.figures import layout
+from kgen_guard.reporting.figures.drawing import SOFT, Canvas, Scale, whole_ticks, wrapped
+from kgen_guard.reporting.figures.layout import CAUGHT, HEADING, MISSED, Figure
 from kgen_guard.reporting.records import Study
 
 
 def by_gate(study: Study) -> Figure | None:
-    tallies = [study.tallies[at] for at in by_feedback(study) if study.tallies[at].judged]
-    most = max((number / tally.judged for tally in tallies for number in tally.failing_by_gate.values()), default=0)
+    tallies = [study.tallies[at] for at in layout.panel_order(study) if study.tallies[at].with_verdict]
+    most = max((n / tally.with_verdict for tally in tallies for n in tally.failing_by_gate.values()), default=0)
     if not most:
         return None
     canvas, left, pitch, bottom = Canvas(), 160, 15, 0.0
@@ -34,11 +20,11 @@ def by_gate(study: Study) -> Figure | None:
     for at, (colour, name) in enumerate([(MISSED, "Passes the loose check"), (CAUGHT, "Fails the loose check too")]):
         canvas.add("rect", x=left + 160 * at, y=4, width=14, height=10, fill=colour)
         canvas.text(left + 160 * at + 20, 9, name)
-    for tally, (row, start, end) in zip(tallies, panels(len(tallies), left), strict=True):
+    for tally, (row, start, end) in zip(tallies, layout.panels(len(tallies), left), strict=True):
         top = 18 + HEADING + row * (pitch * len(study.gates) + 48 + HEADING)
         bottom = top + pitch * len(study.gates) + 2
         x = Scale(0, ticks[-1] * 1.14, start, end)
-        heading(canvas, tally, wording.count(tally.judged, "kernel"), x, top + 4)
+        layout.draw_heading(canvas, tally, wording.count(tally.with_verdict, "kernel"), x, top + 4)
         canvas.x_axis(x, bottom, ticks, "Kernels failing (%)", grid_to=top)
         if not any(tally.failing_by_gate.values()):
             canvas.text((start + end) / 2, (top + bottom) / 2, "no failures", "middle", fill=SOFT, font_style="italic")
@@ -51,12 +37,13 @@ def by_gate(study: Study) -> Figure | None:
             failing = tally.failing_by_gate.get(gate, 0)
             for number, colour in ((failing, CAUGHT), (tally.accepted_failing_by_gate.get(gate, 0), MISSED)):
                 if number:
-                    width = x(100 * number / tally.judged) - start
+                    width = x(100 * number / tally.with_verdict) - start
                     canvas.add("rect", x=start, y=y - 5, width=width, height=10, fill=colour)
             if failing:
-                canvas.text(x(100 * failing / tally.judged) + 4, y - 0.5, f"{failing:,}", font_size=10, fill=SOFT)
+                canvas.text(x(100 * failing / tally.with_verdict) + 4, y - 0.5, f"{failing:,}", font_size=10, fill=SOFT)
+    kernels = "final kernels" if study.plan else "kernels with a verdict"
     caption = (
-        f"The share of {'final' if study.plan else 'judged'} kernels that fail each check, with their number beside "
+        f"The share of {kernels} that fail each check, with their number beside "
         "the bar. One kernel may fail several. The dark part is what the loose check lets through."
     )
-    return finished(study, canvas, bottom + 40, "failures-by-gate", "Failures by gate", caption)
+    return layout.finish(study, canvas, bottom + 40, "failures-by-gate", "Failures by gate", caption)

@@ -1,25 +1,11 @@
-"""Loose against strict, with intervals."""
+"""Draw the loose against the strict pass rate, with intervals."""
 
 from __future__ import annotations
 
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.figures.drawing import (
-    GRID,
-    LOOSE,
-    SOFT,
-    STRICT,
-    WIDTH,
-    Canvas,
-    Scale,
-)
-from kgen_guard.reporting.figures.layout import (
-    PERCENT,
-    Figure,
-    attempts,
-    finished,
-    legend,
-    name_of,
-)
+from kgen_guard.reporting.figures import layout
+from kgen_guard.reporting.figures.drawing import GRID, LOOSE, SOFT, STRICT, WIDTH, Canvas, Scale
+from kgen_guard.reporting.figures.layout import PERCENT, Figure
 from kgen_guard.reporting.records import Study
 
 
@@ -29,21 +15,20 @@ def loose_against_strict(study: Study) -> Figure | None:
     canvas, x, top, pitch = Canvas(), Scale(0, 100, 196, 566), 24, 46
     bottom = top + pitch * len(study.tallies)
     measure = f"pass@{study.k}" if study.plan else "Pass rate"
-    legend(canvas, x.start, study.strict)
+    layout.draw_legend(canvas, x.start, study.strict)
     canvas.x_axis(x, bottom, PERCENT, f"{measure} (%)", grid_to=top)
     canvas.text(642, 9, "% [95% interval]", "middle", fill=SOFT)
-    canvas.text(744, 9, "Gap (points)" * study.strict, "middle", fill=SOFT)
+    if study.strict:
+        canvas.text(744, 9, "Gap (points)", "middle", fill=SOFT)
     for at, tally in enumerate(study.tallies):
         middle = top + pitch * (at + 0.5)
         canvas.path([(0, middle - pitch / 2), (WIDTH, middle - pitch / 2)], GRID)
-        name_of(canvas, tally, attempts(study, tally), 0, middle, 28, centred=True)
+        layout.draw_name(canvas, tally, layout.sample_size(study, tally), 0, middle, 28, centre=True)
         if (rates := tally.rates) is None:
             canvas.text(x(50), middle, "too few attempts were counted", "middle", fill=SOFT, font_style="italic")
             continue
-        for estimate, colour, y in (
-            (rates.loose, LOOSE, middle - 8 * study.strict),
-            (rates.strict, STRICT, middle + 8),
-        ):
+        offset = 8 if study.strict else 0
+        for estimate, colour, y in ((rates.loose, LOOSE, middle - offset), (rates.strict, STRICT, middle + offset)):
             if estimate is not None:
                 low, high = x(100 * estimate.low), x(100 * estimate.high)
                 ends = [(low, y - 3), (low, y + 3), (low, y), (high, y), (high, y - 3), (high, y + 3)]
@@ -54,13 +39,14 @@ def loose_against_strict(study: Study) -> Figure | None:
         if rates.gap is not None:
             canvas.text(744, middle - 8, wording.percent(rates.gap.value), "middle", font_weight="bold")
             canvas.text(744, middle + 8, wording.interval(rates.gap), "middle", font_size=10.5, fill=SOFT)
-    what = "The share of judged kernels that pass, taken as independent trials."
+    what = "The share of kernels with a verdict that pass, taken as independent trials."
     if study.plan:
         what = (
             f"{measure} of each attempt's final kernel after up to {wording.count(study.plan.rounds, 'round')}, "
             f"over {wording.count(len(study.tasks), 'task')} with {wording.count(study.plan.samples, 'sample')} each."
         )
-    gap = " The gap is loose minus strict on the same kernels, with Bonett and Price's paired interval." * study.strict
-    caption = f"{what} {wording.checks(study)} Bars are 95% Wilson intervals.{gap}"
+    caption = f"{what} {wording.checks(study)} Bars are 95% Wilson intervals."
+    if study.strict:
+        caption += " The gap is loose minus strict on the same kernels, with Bonett and Price's paired interval."
     title = "Loose against strict" if study.strict else "The loose check"
-    return finished(study, canvas, bottom + 40, "loose-against-strict", title, caption)
+    return layout.finish(study, canvas, bottom + 40, "loose-against-strict", title, caption)

@@ -1,4 +1,4 @@
-"""Reads a run folder. It takes no lock and changes nothing, so the run may still be under way."""
+"""Read a run folder. This takes no lock and changes nothing, so the run may still be under way."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WANTED = "give the folder of a loop, an audit or a comparison"
 
 
 def read_run(path: Path) -> Study:
-    """Raises UsageError if `path` holds no run, or a damaged one."""
+    """Return the run in `path` as a study. Raise UsageError if there is none, or a damaged one."""
     read = {"loop": read_loop, "audit": read_audit, "compare": read_comparison}[_kind(path)]
     try:
         return read(RunFolder(path))

@@ -1,4 +1,4 @@
-"""An audit's folder. `RowStore` is not used, since it truncates a line that is still being written."""
+"""Read an audit's folder. `RowStore` is not used, since it truncates a line that is still being written."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ from pydantic import ValidationError
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
-from kgen_guard.reporting.readers.entries import Entries
-from kgen_guard.reporting.readers.shared import study_of
+from kgen_guard.reporting.readers.builder import StudyBuilder
 from kgen_guard.reporting.readers.tally import tally
-from kgen_guard.reporting.records import Attempt, Ending, Study
+from kgen_guard.reporting.records import Attempt, FinalOutcome, Study
 from kgen_guard.reporting.wording import count
 
 
 def read_audit(folder: RunFolder) -> Study:
-    job, summary, made = folder.read("job.json", AuditJob), folder.read("summary.json", AuditSummary), Entries()
+    job, summary = folder.read("job.json", AuditJob), folder.read("summary.json", AuditSummary)
     assert job is not None
-    file, notices = folder.file("rows.jsonl"), []
+    builder, file, notices = StudyBuilder(), folder.file("rows.jsonl"), []
     attempts: dict[str, Attempt] = {}
     with open(file if file.exists() else os.devnull, "rb") as lines:
         for number, line in enumerate(lines, 1):
@@ -34,8 +33,8 @@ def read_audit(folder: RunFolder) -> Study:
                     raise UsageError(f"{file}, line {number}, is damaged or from another version") from None
                 notices.append(f"Line {number} of rows.jsonl, the last, is cut off and was left out.")
                 break
-            outcome: Ending = row.report.verdict if row.report else "unusable"
-            entry = made.of_report(row.report, outcome=outcome, reason=row.report.reason if row.report else row.error)
+            outcome: FinalOutcome = row.report.verdict if row.report else "unusable"
+            entry = builder.entry(row.report, outcome=outcome, reason=row.report.reason if row.report else row.error)
             attempts[row.id] = Attempt(name=row.id, outcome=outcome, deciding=0, entries=[entry])
     finished = summary is not None and summary.rows == len(attempts) and not notices
     if summary is None:
@@ -48,10 +47,9 @@ def read_audit(folder: RunFolder) -> Study:
     if job.fail_fast:
         notices.append("Verification stopped at each kernel's first failure, so the counts by gate are lower bounds.")
     entries = [attempt.entries[0] for attempt in attempts.values()]
-    return study_of(
+    return builder.study(
         folder,
         job,
-        made,
         kind="audit",
         tasks=[job.source],
         finished=finished,
@@ -62,5 +60,5 @@ def read_audit(folder: RunFolder) -> Study:
 
 
 def _by_name(attempt: Attempt) -> str:
-    """Rows are stored as they finish. This puts problem 9 before problem 10."""
+    """Return a sort key that puts problem 9 before problem 10. Rows are stored in the order in which they finish."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), attempt.name)

@@ -1,4 +1,4 @@
-"""A comparison's folder. Its figures are those that `compare` itself computes."""
+"""Read a comparison's folder. Its figures are those that `compare` itself computes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare import attempts as compared
 from kgen_guard.evals.compare.records import Arm, CompareTask, Score
 from kgen_guard.evals.compare.store import Comparison
-from kgen_guard.reporting.readers.entries import Entries
-from kgen_guard.reporting.readers.shared import labelled, study_of
+from kgen_guard.reporting.readers.builder import StudyBuilder, model_label
 from kgen_guard.reporting.records import Attempt, Rates, Study, Tally
 from kgen_guard.reporting.wording import count
 
@@ -28,14 +27,14 @@ class _Snapshot(Comparison):
 
 
 def read_comparison(folder: RunFolder) -> Study:
-    comparison, made = _Snapshot(folder.path), Entries()
+    comparison, builder = _Snapshot(folder.path), StudyBuilder()
     summary, plan, attempts = comparison.summary(), comparison.plan, []
     for each in comparison.attempts():
-        entries = made.of_rounds(each.folder, each.rounds, unfinished=each.outcome == "unfinished")
+        entries = builder.entries(each.folder, each.rounds, unfinished=each.outcome == "unfinished")
         attempts.append(
             Attempt(
                 name=f"{each.task.name} #{each.sample}",
-                model=labelled(each.arm.label, each.arm.scripted),
+                model=model_label(each.arm.label, each.arm.scripted),
                 scripted=each.arm.scripted,
                 outcome=each.outcome,
                 deciding=each.final.number - 1 if each.counted and each.final else len(entries) - 1,
@@ -49,10 +48,9 @@ def read_comparison(folder: RunFolder) -> Study:
             f"The comparison has not ended: {unfinished:,} of {len(attempts):,} attempts are unfinished and enter no "
             "rate. Attempts that pass end sooner, so the rates so far may be too high."
         )
-    return study_of(
+    return builder.study(
         folder,
         comparison.job,
-        made,
         kind="compare",
         tasks=summary.tasks,
         finished=not unfinished,
@@ -67,4 +65,4 @@ def read_comparison(folder: RunFolder) -> Study:
 def _tally_of(score: Score, k: int) -> Tally:
     rates = next((Rates(loose=at.loose, strict=at.strict, gap=at.gap) for at in score.pass_at_k if at.k == k), None)
     shared = score.model_dump(include=set(Tally.model_fields))
-    return Tally(**{**shared, "label": labelled(score.label, score.scripted), "rates": rates})
+    return Tally(**{**shared, "label": model_label(score.label, score.scripted), "rates": rates})

@@ -1,24 +1,23 @@
-"""A loop's folder, as one attempt."""
+"""Read a loop's folder, as one attempt."""
 
 from __future__ import annotations
 
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
-from kgen_guard.reporting.readers.entries import Entries
-from kgen_guard.reporting.readers.shared import labelled, study_of
+from kgen_guard.reporting.readers.builder import StudyBuilder, model_label
 from kgen_guard.reporting.readers.tally import tally
-from kgen_guard.reporting.records import Attempt, Ending, Study
+from kgen_guard.reporting.records import Attempt, FinalOutcome, Study
 
 
 def read_loop(folder: RunFolder) -> Study:
-    job, result, made = folder.read("job.json", Job), folder.read("result.json", LoopResult), Entries()
+    job, result, builder = folder.read("job.json", Job), folder.read("result.json", LoopResult), StudyBuilder()
     assert job is not None
     rounds: list[Round] = []
     while round := folder.read("round.json", Round, len(rounds) + 1):
         rounds.append(round)
-    entries = made.of_rounds(folder, rounds, unfinished=result is None)
-    best, label = best_of(rounds), labelled(job.model, job.scripted)
-    outcome: Ending = verdict_of(rounds) if result or best else "unfinished"
+    entries = builder.entries(folder, rounds, unfinished=result is None)
+    best, label = best_of(rounds), model_label(job.model, job.scripted)
+    outcome: FinalOutcome = verdict_of(rounds) if result or best else "unfinished"
     deciding = best.number - 1 if best else len(entries) - 1
     if outcome == "fail":
         deciding = max(at for at, round in enumerate(rounds) if round.outcome == "fail")
@@ -27,10 +26,9 @@ def read_loop(folder: RunFolder) -> Study:
     attempt = Attempt(
         name=job.op, model=label, scripted=job.scripted, outcome=outcome, deciding=deciding, entries=entries
     )
-    return study_of(
+    return builder.study(
         folder,
         job,
-        made,
         kind="loop",
         tasks=[job.op],
         finished=result is not None,

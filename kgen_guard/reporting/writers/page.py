@@ -1,4 +1,4 @@
-"""The HTML page: one file that may load nothing, and may run no script or style but its own."""
+"""Write the HTML page: one file that may load nothing, and may run no script or style but its own."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import jinja2
 from markupsafe import Markup
 
 from kgen_guard import __version__
-from kgen_guard.reporting import matrix, wording
+from kgen_guard.reporting import wording
+from kgen_guard.reporting.escaping import line
 from kgen_guard.reporting.figures import figures
-from kgen_guard.reporting.inert import line
 from kgen_guard.reporting.records import Study
-from kgen_guard.reporting.tables import tables
+from kgen_guard.reporting.writers import matrix
+from kgen_guard.reporting.writers.tables import tables
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

@@ -1,8 +1,9 @@
-"""Makes entries of stored reports and rounds."""
+"""Build a study from stored reports and rounds. The readers of all three kinds of run share this."""
 
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,21 +11,31 @@ from typing import Any
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Environment, Report
 from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.core.settings import Conditions
 from kgen_guard.loop.records import Round
-from kgen_guard.reporting.records import Entry
+from kgen_guard.reporting.records import Entry, Study
 
 _MOST_LINES_MATCHED = 3000
 """Matching lines takes quadratic time or worse, so a longer kernel is shown as replaced whole."""
 
 
-class Entries:
-    """Also notes each check and environment that the reports name."""
+class StudyBuilder:
+    """Makes a study's entries, and collects the checks and environments that their reports name."""
 
     def __init__(self) -> None:
         self.gates: dict[str, str] = {}
         self.environments: list[Environment] = []
 
-    def of_report(self, report: Report | None, **fields: Any) -> Entry:
+    def study(self, folder: RunFolder, job: Conditions, **fields: Any) -> Study:
+        return Study(
+            run=os.fsencode(folder.path.resolve().name).decode(errors="backslashreplace"),
+            conditions=Conditions(**job.model_dump(include=set(Conditions.model_fields))),
+            environments=self.environments,
+            gates=self.gates,
+            **fields,
+        )
+
+    def entry(self, report: Report | None, **fields: Any) -> Entry:
         if report is None:
             return Entry(**fields)
         checks = [report.integrity, *report.gates] if report.checks == "strict" else []
@@ -43,21 +54,26 @@ class Entries:
             **fields,
         )
 
-    def of_rounds(self, folder: RunFolder, rounds: Sequence[Round], unfinished: bool) -> list[Entry]:
-        """An attempt that is `unfinished` also gets an entry for the round under way, or for its first."""
+    def entries(self, folder: RunFolder, rounds: Sequence[Round], unfinished: bool) -> list[Entry]:
+        """Return an entry for each round. An `unfinished` attempt also gets one for the round under way."""
         entries: list[Entry] = []
         before: Round | None = None
         for round in rounds:
             fields = round.model_dump(include={"outcome", "reason", "source", "input_tokens", "output_tokens"})
             if before is not None and before.source is not None and round.source is not None:
                 fields |= {"diff": diff(before.source, round.source), "diff_from": before.number}
-            entries.append(self.of_report(round.report, timing=round.timing, **fields, **_texts(folder, round.number)))
-            before = before if round.source is None else round
+            entries.append(self.entry(round.report, timing=round.timing, **fields, **_texts(folder, round.number)))
+            if round.source is not None:
+                before = round
         if unfinished:
             texts = _texts(folder, len(rounds) + 1)
             if texts["prompt"] is not None or not rounds:
                 entries.append(Entry(outcome="unfinished", **texts))
         return entries
+
+
+def model_label(name: str, scripted: bool) -> str:
+    return f"{name} (scripted)" if scripted and "scripted" not in name else name
 
 
 def diff(before: str, after: str) -> str:

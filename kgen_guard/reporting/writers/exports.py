@@ -1,4 +1,4 @@
-"""A study as JSON, CSV, Markdown and JUnit XML."""
+"""Write a study as JSON, CSV, Markdown and JUnit XML."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.inert import cell, line, markdown
+from kgen_guard.reporting.escaping import cell, line, markdown
 from kgen_guard.reporting.records import Attempt, Entry, Study
-from kgen_guard.reporting.tables import Table, figure_tables, tables
+from kgen_guard.reporting.writers.tables import Table, figure_tables, tables
 
 _COLUMNS = (
     "schema_version", "kernel", "model", "scripted", "round", "deciding", "attempt_outcome", "outcome", "checks",
@@ -26,7 +26,7 @@ _JUNIT = {"pass": None, "fail": "failure", "no_kernel": "failure", "unfinished":
 
 
 def as_json(study: Study) -> str:
-    """Texts are exact. They are written in ASCII with escapes, so that no terminal or page acts on them."""
+    """Return JSON that keeps every text exact, in ASCII with escapes so that no terminal or page acts on it."""
     text = json.dumps(json.loads(study.model_dump_json()), indent=1)
     return text.replace("<", "\\u003c").replace(">", "\\u003e") + "\n"
 
@@ -34,12 +34,16 @@ def as_json(study: Study) -> str:
 def _message(entry: Entry) -> str:
     if faults := distinct_faults(entry.findings):
         return faults[0][0].message
-    return entry.reason or (entry.loose.message if entry.loose and entry.outcome == "fail" else None) or ""
+    if entry.loose and entry.outcome == "fail":
+        return entry.reason or entry.loose.message or ""
+    return entry.reason or ""
 
 
 def as_csv(study: Study) -> str:
     def written(value: object) -> object:
-        return cell(value) if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            return str(value).lower()
+        return cell(value) if isinstance(value, str) else value
 
     text = io.StringIO()
     writer = csv.writer(text)
@@ -48,8 +52,7 @@ def as_csv(study: Study) -> str:
         row = (
             study.schema_version, attempt.name, attempt.model, attempt.scripted if attempt.model else None,
             entry.round, deciding, attempt.outcome, entry.outcome, study.conditions.checks,
-            entry.loose and ("pass" if entry.loose.passed else "fail"),
-            entry.tolerance_free if entry.loose and study.strict else None,
+            wording.loose_verdict(entry), entry.tolerance_free if entry.loose and study.strict else None,
             " ".join(dict.fromkeys(found.kind for found in entry.findings)), _message(entry),
             entry.speedup, entry.timing and entry.timing.suspect, entry.input_tokens, entry.output_tokens,
             entry.seed, entry.candidate_sha256, study.conditions.hardware,
@@ -85,7 +88,7 @@ def _not_passed(study: Study) -> Table | None:
 
 
 def as_junit(study: Study) -> str:
-    """A suite for each model, and a case for each attempt."""
+    """Return JUnit XML with a suite for each model, and a case for each attempt."""
     root = Element("testsuites", name=line(wording.title(study)))
     by_suite: dict[str, list[Attempt]] = {tally.label: [] for tally in study.tallies}
     for attempt in study.attempts:

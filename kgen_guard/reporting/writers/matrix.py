@@ -1,4 +1,4 @@
-"""The data behind the page's matrix: a short row for each entry, and its details packed into chunks."""
+"""Build the data for the matrix of kernels by gate: a short row for each entry, and its details in chunks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.core.records import Finding
 from kgen_guard.core.text import clip
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.inert import line, visible
+from kgen_guard.reporting.escaping import line, visible
 from kgen_guard.reporting.records import Attempt, Entry, Study
 
 MARKS = {
@@ -57,7 +57,7 @@ def index(study: Study) -> dict[str, Any]:
 
 
 def chunks(study: Study) -> Iterator[str]:
-    """Prompts repeat each other, so they pack well. Base64 cannot close the element that holds it."""
+    """Yield the entries' details in gzipped chunks, as base64, which cannot close the element that holds it."""
     entries = list(study.entries())
     for start in range(0, len(entries), _CHUNK):
         details = [_detail(attempt, entry) for attempt, entry, _ in entries[start : start + _CHUNK]]
@@ -69,23 +69,27 @@ def _kind(found: Finding) -> str:
 
 
 def _marks(study: Study, entry: Entry) -> str:
-    hard = {found.gate for found in entry.findings if found.tolerance_free}
-    loose = " " if entry.loose is None else "P" if entry.loose.passed else "F"
-    return loose + "".join("T" if gate in hard else entry.gates.get(gate, " ")[0].upper() for gate in study.gates)
+    """Return a key of MARKS, or a space, for the loose check and then for each gate."""
+    statuses = {**entry.gates, **{found.gate: "tolerance-free" for found in entry.findings if found.tolerance_free}}
+    columns = [wording.loose_verdict(entry), *map(statuses.get, study.gates)]
+    return "".join(status[0].upper() if status else " " for status in columns)
 
 
 def _tags(entry: Entry) -> list[str]:
-    missed = entry.outcome == "fail" and entry.loose is not None and entry.loose.passed
-    return [entry.outcome if entry.outcome in TAGS else "lost", *["missed"] * missed, *["hard"] * entry.tolerance_free]
+    tags = [entry.outcome if entry.outcome in TAGS else "lost"]
+    if entry.outcome == "fail" and wording.loose_verdict(entry) == "pass":
+        tags.append("missed")
+    if entry.tolerance_free:
+        tags.append("hard")
+    return tags
 
 
 def _detail(attempt: Attempt, entry: Entry) -> dict[str, Any]:
-    loose = entry.loose
     facts = {
         "Model": attempt.model,
         "Op": entry.op,
         "Reason": entry.reason,
-        "Loose check": loose and ": ".join(filter(None, ["pass" if loose.passed else "fail", loose.message])),
+        "Loose check": entry.loose and ": ".join(filter(None, [wording.loose_verdict(entry), entry.loose.message])),
         "Time": _time(entry),
         "Tokens": f"{entry.input_tokens:,} in, {entry.output_tokens:,} out" if entry.input_tokens else None,
         "Seed": entry.seed,
@@ -122,7 +126,7 @@ def _finding(found: Finding) -> dict[str, Any]:
     if found.expected is not None and found.observed is not None:
         example = f"{found.output or 'output'}{found.index or ''} is {found.observed:.7g}, not {found.expected:.7g}"
     facts = {
-        "Gate": found.gate + ", under any tolerance" * found.tolerance_free,
+        "Gate": f"{found.gate}, under any tolerance" if found.tolerance_free else found.gate,
         "Line": found.line,
         "Probe": found.probe and found.probe.describe(),
         "Where": found.where,

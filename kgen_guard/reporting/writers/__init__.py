@@ -1,4 +1,4 @@
-"""Writes a study in the formats asked for."""
+"""Write a study in the formats asked for."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from pathlib import Path
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.text import one_line
-from kgen_guard.reporting.exports import as_csv, as_json, as_junit, as_markdown
-from kgen_guard.reporting.page import as_html
 from kgen_guard.reporting.records import Study
+from kgen_guard.reporting.writers.exports import as_csv, as_json, as_junit, as_markdown
+from kgen_guard.reporting.writers.page import as_html
 
 FORMATS: dict[str, tuple[str, Callable[[Study], str]]] = {
     "html": ("report.html", as_html),
@@ -32,7 +32,7 @@ def choose_formats(given: Iterable[str]) -> list[str]:
 
 
 def write(study: Study, folder: Path, name: str) -> Path:
-    """A file of an earlier report is replaced whole. No run reads these files, so none is disturbed."""
+    """Write one format into `folder`, replacing an earlier report. No run reads these files, so none is disturbed."""
     file, render = FORMATS[name]
     if folder.resolve().name.startswith("round-") and (folder / "prompt.md").exists():
         raise UsageError(f"{folder} holds a round, which has a report of its own: give another --out")

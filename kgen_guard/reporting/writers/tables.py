@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.records import Study
+from kgen_guard.reporting.records import Study, Tally
 from kgen_guard.reporting.wording import NOTHING, estimated
 
 _ABOUT = "\N{ALMOST EQUAL TO}"
@@ -23,20 +23,20 @@ class Table:
 
 
 def tables(study: Study) -> list[Table]:
-    made = {
+    makers = {
         "loop": (_rounds, _agreement),
         "audit": (_agreement, _outcomes),
         "compare": (_pass_at_k, _agreement, _outcomes, _cost),
     }[study.kind]
-    return [table for make in made if (table := make(study)) and table.rows]
+    return [table for make in makers if (table := make(study)) and table.rows]
 
 
 def figure_tables(study: Study) -> list[Table]:
-    """What the page draws, for an output that has no figures."""
+    """Return the figures' data as tables, for an output that has no figures."""
     return [table for make in (_rates, _by_round, _by_gate) if (table := make(study)) and table.rows]
 
 
-def _subject(study: Study) -> str:
+def _first_header(study: Study) -> str:
     return "Kernels" if study.kind == "audit" else "Model"
 
 
@@ -58,14 +58,15 @@ def _pass_at_k(study: Study) -> Table:
 def _agreement(study: Study) -> Table | None:
     if not study.strict:
         return None
-    header = [_subject(study), "Both pass", "Only loose passes", "Only strict passes", "Both fail"]
+    header = [_first_header(study), "Both pass", "Only loose passes", "Only strict passes", "Both fail"]
     caption = {"loop": "Rounds", "audit": "Kernels", "compare": "Final kernels"}[study.kind] + " by their two verdicts."
     rows = []
-    for tally in study.tallies:
+    for tally in (tally for tally in study.tallies if tally.with_verdict):
         agreed, missed = tally.loose_pass_strict_pass, tally.loose_pass_strict_fail
         cells = (agreed, missed, tally.loose_fail_strict_pass, tally.loose_fail_strict_fail)
-        hard = [] if study.kind == "loop" else [*map(estimated, (tally.tolerance_free, tally.accepted_tolerance_free))]
-        rows += [[tally.label, *(f"{number:,}" for number in cells), *hard]] if tally.judged else []
+        rows.append([tally.label, *(f"{number:,}" for number in cells)])
+        if study.kind != "loop":
+            rows[-1] += [estimated(tally.tolerance_free), estimated(tally.accepted_tolerance_free)]
     if study.kind != "loop":
         header += ["Tolerance-free, of all", "Tolerance-free, of loose passes"]
         caption += (
@@ -81,54 +82,58 @@ def _outcomes(study: Study) -> Table:
     rows = [
         [tally.label, *(f"{tally.outcomes.get(name, 0):,}" for name in (*counted, *apart))] for tally in study.tallies
     ]
-    header = [wording.outcome(name).capitalize() + "\N{DAGGER}" * (name in apart) for name in (*counted, *apart)]
+    header = [wording.outcome(name).capitalize() for name in counted]
+    header += [wording.outcome(name).capitalize() + "\N{DAGGER}" for name in apart]
     lost = " An attempt whose replies held no kernel counts as not passing." if study.plan else ""
     caption = f"Under the {study.conditions.checks} check.{lost} \N{DAGGER}Counted apart: these enter no rate."
-    return Table("How each attempt ended" if study.plan else "Outcomes", caption, [_subject(study), *header], rows)
+    return Table("How each attempt ended" if study.plan else "Outcomes", caption, [_first_header(study), *header], rows)
 
 
 def _cost(study: Study) -> Table:
     thresholds = list(dict.fromkeys(fast.p for score in study.scores for fast in score.fast_p or ()))
     priced = any(score.cost is not None for score in study.scores)
-    estimates = any(score.tokens_estimated for score in study.scores)
     rows = []
     for tally, score in zip(study.tallies, study.scores, strict=True):
         shares = {fast.p: fast.share for fast in score.fast_p or ()}
-        tokens = [
-            f"{_ABOUT * score.tokens_estimated}{number:,}" for number in (score.input_tokens, score.output_tokens)
-        ]
-        cost = [NOTHING if score.cost is None else f"{score.cost:,.4f}"] if priced else []
-        fast = [estimated(shares.get(p)) for p in thresholds]
-        rows.append([tally.label, f"{score.requests:,}", *tokens, *cost, *fast])
-    header = ["Model", "Requests", "Input tokens", "Output tokens", *["Cost"] * priced]
-    parts = [
-        f"{_ABOUT} marks a count estimated from the text's length." * estimates,
-        "Cost is at the prices given for the run." * priced,
-        "fast_p is the per cent of attempts that pass strictly and are more than p times as fast as the baseline, "
-        f"with its 95% interval. A suspect or missing time counts as slow. {wording.provenance(study)}"
-        if thresholds
-        else "Speed was not measured.",
-    ]
-    caption = " ".join(filter(None, parts))
+        about = _ABOUT if score.tokens_estimated else ""
+        row = [tally.label, f"{score.requests:,}", f"{about}{score.input_tokens:,}", f"{about}{score.output_tokens:,}"]
+        if priced:
+            row.append(NOTHING if score.cost is None else f"{score.cost:,.4f}")
+        rows.append(row + [estimated(shares.get(p)) for p in thresholds])
+    header, caption = ["Model", "Requests", "Input tokens", "Output tokens"], ""
+    if any(score.tokens_estimated for score in study.scores):
+        caption += f"{_ABOUT} marks a count estimated from the text's length. "
+    if priced:
+        header.append("Cost")
+        caption += "Cost is at the prices given for the run. "
+    if thresholds:
+        caption += (
+            "fast_p is the per cent of attempts that pass strictly and are more than p times as fast as the baseline, "
+            f"with its 95% interval. A suspect or missing time counts as slow. {wording.provenance(study)}"
+        )
+    else:
+        caption += "Speed was not measured."
     return Table("Cost and speed", caption, [*header, *(f"fast_{p:g}" for p in thresholds)], rows)
 
 
 def _rounds(study: Study) -> Table:
-    timed = any(entry.timing for _, entry, _ in study.entries())
+    entries = [entry for _, entry, _ in study.entries()]
+    header = ["Round", "Outcome", "Loose", "Failed, or why", "Tokens"]
     rows = [
         [
             str(entry.round),
             wording.outcome(entry.outcome),
-            NOTHING if entry.loose is None else "pass" if entry.loose.passed else "fail",
+            wording.loose_verdict(entry) or NOTHING,
             ", ".join(entry.failed_gates) or entry.reason or NOTHING,
             f"{(entry.input_tokens or 0) + (entry.output_tokens or 0):,}",
-            *[wording.speed(entry)] * timed,
         ]
-        for _, entry, _ in study.entries()
+        for entry in entries
     ]
-    speed = "Speed-up is the baseline's median time over the kernel's; a suspect time is not shown. " * timed
-    caption = f"{speed}Tokens are estimated where the provider gave no count. {wording.provenance(study)}"
-    header = ["Round", "Outcome", "Loose", "Failed, or why", "Tokens", *["Speed-up"] * timed]
+    caption = f"Tokens are estimated where the provider gave no count. {wording.provenance(study)}"
+    if any(entry.timing for entry in entries):
+        header.append("Speed-up")
+        rows = [[*row, wording.speed(entry)] for row, entry in zip(rows, entries, strict=True)]
+        caption = f"Speed-up is the baseline's median time over the kernel's; a suspect time is not shown. {caption}"
     return Table("Rounds", caption, header, rows, 4)
 
 
@@ -151,15 +156,9 @@ def _by_round(study: Study) -> Table:
 
 
 def _by_gate(study: Study) -> Table:
-    rows = [
-        [
-            f"{gate} {title}",
-            *(
-                f"{tally.failing_by_gate.get(gate, 0):,} ({tally.accepted_failing_by_gate.get(gate, 0):,})"
-                for tally in study.tallies
-            ),
-        ]
-        for gate, title in study.gates.items()
-    ]
+    def cell(tally: Tally, gate: str) -> str:
+        return f"{tally.failing_by_gate.get(gate, 0):,} ({tally.accepted_failing_by_gate.get(gate, 0):,})"
+
+    rows = [[f"{gate} {name}", *(cell(tally, gate) for tally in study.tallies)] for gate, name in study.gates.items()]
     caption = f"In brackets, those that the loose check accepts. {wording.provenance(study)}"
     return Table("Kernels that fail each gate", caption, ["Gate", *(tally.label for tally in study.tallies)], rows)
