@@ -42,7 +42,7 @@ class Determinism(Gate):
                 yield found.model_copy(update={"probe": probe})
                 return
         for _ in range(_REPEATS - 1):
-            if found := _difference(context, first, context.observe(probe, options=RunOptions(take_turns=True))):
+            if found := _difference(context, first, context.observe(probe, options=RunOptions(split_launches=True))):
                 yield found
                 return
 

@@ -1,15 +1,15 @@
-"""The candidate as the judge sees it: cases go in, and observations or findings come out."""
+"""The verifier's interface to a candidate: cases go in, and observations or findings come out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 from torch import Tensor
 
-from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.candidate import TRITON, Candidate
 from kgen_guard.core.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.core.records import UPSTREAM, Kind, Probe
 from kgen_guard.core.settings import Settings
@@ -17,7 +17,9 @@ from kgen_guard.core.text import one_line
 from kgen_guard.ops.base import INIT_SEED, Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
-from kgen_guard.sandbox.protocol import NAN_POISON, Call, Failure, Incident, Load, Observation, Resources, TensorRef
+from kgen_guard.sandbox import protocol
+from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
+from kgen_guard.sandbox.protocol import RunOptions as RunOptions
 from kgen_guard.sandbox.session import Session, WorkerLost
 from kgen_guard.toolchain.weights import Counterpart, Weight
 
@@ -28,44 +30,33 @@ _CAUSES: dict[Kind, str] = {
     "timeout": "A loop never ends, or the candidate waits for something that never happens.",
     "over_resources": "Use smaller tiles or fewer pipeline stages.",
 }
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """The ways in which a gate may vary a call."""
-
-    poison: int = NAN_POISON
-    """The byte that fills fresh memory."""
-    guard_everything: bool = False
-    """Put guard bands round the results of torch's operators too."""
-    keep_subnormals: bool = False
-    take_turns: bool = False
-    reuse_buffers: bool = False
-    suppress: bool = False
-    """Skip every kernel launch."""
+_BAD_ADDRESS_CAUSE = "A load or store goes far out of bounds, or assumes an alignment that the input lacks."
 
 
 @contextmanager
 def open_client(candidate: Candidate, op: Op, settings: Settings, timed: bool = False) -> Iterator[CandidateClient]:
-    source = candidate.source
-    load = Load(
-        path="",
+    """Yield a client, and stop its worker afterwards. A `timed` one answers only the timing methods."""
+    load = protocol.Load(
         entry_names=op.signature.entry_names,
-        is_module=op.signature.is_class,
+        entry_is_class=op.signature.is_class,
+        languages=candidate.languages(op.signature.preamble),
         device=settings.device,
         target=settings.target,
         built_for=settings.runs_on,
         seed=settings.seed,
+        emulation_seconds=settings.timeout / 2,
         preamble=op.signature.preamble,
         timed=timed,
     )
-    with Session(source, load, settings.timeout) as session:
+    with Session(candidate.source, load, settings.timeout) as session:
         client = CandidateClient(session, op)
-        client.only_triton = "triton" in source and "cpp_extension" not in source + op.signature.preamble
+        client.only_triton = load.languages == {TRITON}
         yield client
 
 
 class CandidateClient:
+    """Sends requests to a candidate's worker. A failure is raised as ProbeFailed, NotRun or VoidProbe."""
+
     def __init__(self, session: Session, op: Op) -> None:
         self.session, self._op = session, op
         self.counterparts: dict[str, Counterpart] = {}
@@ -80,69 +71,71 @@ class CandidateClient:
 
     def run(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], options: RunOptions) -> tuple[Observation, _T]:
         """Run the candidate on a case, and `meanwhile` in this process."""
-        fields = asdict(options)
-        return self._call(probe, case, meanwhile, action="suppress" if fields.pop("suppress") else "run", **fields)
+        return self._ask_during(probe, case, protocol.Run(self._request(probe, case), options), meanwhile)
 
     def run_loose(self, case: Case, meanwhile: Callable[[], _T], first: bool) -> tuple[Observation, _T]:
         """Run the candidate as KernelBench does: with its own weights and draws, and in ordinary memory."""
-        return self._call(case.probe, case, meanwhile, poison=None, weights={}, draw_seed=None, rehearse=first)
+        call = replace(self._request(case.probe, case), weights={}, draw_seed=None, rehearse=first)
+        return self._ask_during(case.probe, case, protocol.Run(call, RunOptions(poison=None)), meanwhile)
 
     def differentiate(self, probe: Probe, case: Case, upstream: list[Tensor | None]) -> Observation:
         """Run the candidate's forward and backward, given a gradient for each output."""
-        return self._call(probe, case, lambda: None, upstream=upstream)[0]
+        return self._ask(probe, case, protocol.Differentiate(self._request(probe, case), upstream))
 
     def compile(self, probe: Probe, case: Case) -> list[Resources]:
         """Compile every config of what the case launches, and run none."""
-        return self._call(probe, case, lambda: None, action="compile")[0].resources
+        return self._ask(probe, case, protocol.Compile(self._request(probe, case))).resources
 
     def weights(self, probe: Probe, case: Case) -> list[Weight]:
         """Construct the candidate's module, and list its parameters and buffers."""
-        return self._call(probe, case, lambda: None, action="describe", inputs={})[0].weights
+        return self._ask(probe, case, protocol.ListWeights(replace(self._request(probe, case), inputs={}))).weights
 
     def warm_up(self, case: Case) -> None:
         """Send a timing worker its inputs, and have it call the candidate a few times."""
-        self._call(case.probe, case, lambda: None, action="warm", poison=None)
+        self._ask(case.probe, case, protocol.WarmUp(self._request(case.probe, case)))
 
     def stage(self, case: Case, shifts: dict[str, int] | None = None) -> None:
         """Set the next timed call's inputs: the case's, or those that the worker has, rotated by `shifts`."""
-        changes = {} if shifts is None else {"inputs": {}, "shifts": shifts}
-        self._call(case.probe, case, lambda: None, action="stage", **changes)
+        self._ask(case.probe, case, protocol.StageTrial(case.inputs if shifts is None else {}, shifts or {}))
 
     def time(self, case: Case) -> Observation:
         """Time one call on the staged inputs."""
-        return self._call(case.probe, case, lambda: None, action="time", inputs={})[0]
+        return self._ask(case.probe, case, protocol.TimeTrial())
 
     def timed_outputs(self, case: Case, like: Outputs) -> Outputs:
         """Return the outputs of the call that was timed last."""
-        return self.outputs(
-            case.probe, self._call(case.probe, case, lambda: None, action="collect", inputs={})[0], like
-        )
+        return self.outputs(case.probe, self._ask(case.probe, case, protocol.SendOutputs()), like)
 
-    def _call(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], **options: Any) -> tuple[Observation, _T]:
-        """Run the candidate on a case, and `meanwhile` here. If that raises, the candidate is not judged."""
+    def _ask(self, probe: Probe, case: Case, request: Request) -> Observation:
+        return self._ask_during(probe, case, request, lambda: None)[0]
+
+    def _ask_during(
+        self, probe: Probe, case: Case, request: Request, meanwhile: Callable[[], _T]
+    ) -> tuple[Observation, _T]:
+        """Run `meanwhile` while the worker handles the request. If it raises, the worker's reply is discarded."""
         self._start()
         weights = sum(x.numel() * x.element_size() for x in case.weights.values())
-        self.session.submit(replace(self._request(probe, case), **options), weights + 8 * self._op.work(probe.sizes))
+        self.session.submit(request, weights + 8 * self._op.work(probe.sizes))
         try:
             result = meanwhile()
         except Exception:
-            self._discard()
+            self._discard_reply()
             raise
         try:
             observation = self.session.collect()
         except WorkerLost as lost:
             if lost.kind == "timeout" and not self._op.declares(probe):
                 raise VoidProbe(f"outside the declared range, {lost}") from None
-            raise self._lose(lost.kind, str(lost), probe) from None
+            raise self._lose(lost.kind, str(lost), probe, lost.bad_address) from None
         if observation.failure is not None:
-            raise self._blame(observation.failure, probe)
+            raise self._error_for(observation.failure, probe)
         return observation, result
 
     def prepare(self, probe: Probe, case: Case) -> None:
-        """Have the worker start compiling what the probe will launch. Whatever comes of that is not held against it."""
+        """Have the worker start compiling what the probe will launch. Errors are ignored."""
         self._start()
-        self.session.submit(replace(self._request(probe, case), action="prepare", weights={}))
-        self._discard()
+        self.session.submit(protocol.Prepare(replace(self._request(probe, case), weights={})))
+        self._discard_reply()
 
     def sanitize(self, probe: Probe, case: Case, tool: str) -> list[Incident]:
         try:
@@ -151,7 +144,7 @@ class CandidateClient:
             raise NotRun(str(error), "not_run") from None
 
     def outputs(self, probe: Probe, observation: Observation, expected: Outputs) -> Outputs:
-        """The returned tensors, by name. Raises ProbeFailed unless they are shaped like `expected`."""
+        """Return the call's outputs, by name. Raise ProbeFailed unless they are shaped like `expected`."""
         for incident in observation.incidents:
             if incident.kind == "wrong_structure":
                 raise ProbeFailed(finding("wrong_structure", incident.message, probe))
@@ -176,18 +169,16 @@ class CandidateClient:
             outputs[name] = self.session.fetch(ref, like)
         return outputs
 
-    def _request(self, probe: Probe, case: Case) -> Call:
+    def _request(self, probe: Probe, case: Case) -> protocol.Invocation:
         weights: dict[str, Tensor] = {}
         for name, counterpart in self.counterparts.items():
             if name in case.weights:
                 weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
-        strided = (
-            self._op.signature.unconstrained
-            if probe.layout == "expanded" and not self._op.contract.declared_ranges
-            else case.inputs
-        )
+        strided: Iterable[str] = case.inputs
+        if probe.layout == "expanded" and not self._op.contract.declared_ranges:
+            strided = self._op.signature.unconstrained
         planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
-        return Call(
+        return protocol.Invocation(
             inputs=case.inputs,
             by_keyword=self._op.signature.by_keyword,
             layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
@@ -207,24 +198,19 @@ class CandidateClient:
         )
 
     def shares_a_binary(self, probe: Probe) -> bool:
-        """Triton compiles anew whenever an integer becomes 1 or stops dividing by 16, which is most of a run's
-        time. That exact code is run at the op's own, base, usual, ragged and smallest sizes, and for each autotune
-        config. Other probes share one."""
+        """Return whether the probe runs on the unspecialised build, which many sizes and layouts share.
+
+        Triton compiles anew whenever an integer becomes 1 or stops dividing by 16, which would be most of a run's
+        time. So its normal build runs only at the op's named and smallest sizes, and for each autotune config.
+        """
         op = self._op
-        named = (
-            op.nominal,
-            op.compile_only,
-            op.emulated,
-            op.aligned,
-            op.ragged,
-            *({**op.aligned, **changes} for changes in op.usual),
-        )
-        exact = probe.sizes in named or probe.config is not None or max(probe.sizes.values(), default=1) == 1
-        if self.exact:
+        if self.exact or probe.repeats > 1:
             return False
-        return probe.repeats == 1 and (
-            probe.layout != "contiguous" or probe.dtype not in op.contract.dtypes or not exact
-        )
+        if probe.layout != "contiguous" or probe.dtype not in op.contract.dtypes:
+            return True
+        named = [op.nominal, op.compile_only, op.emulated, op.aligned, op.ragged]
+        named += [{**op.aligned, **changes} for changes in op.usual]
+        return probe.sizes not in named and probe.config is None and max(probe.sizes.values(), default=1) != 1
 
     def _start(self) -> None:
         if self.abandoned:
@@ -238,11 +224,11 @@ class CandidateClient:
             raise ProbeFailed(finding(lost.kind, f"on import, {lost}", None, cause=_CAUSES.get(lost.kind))) from None
         if failure is not None:
             self.session.stop()
-            problem = self._blame(failure, None)
+            problem = self._error_for(failure, None)
             self.abandoned = "the candidate cannot be imported" if isinstance(problem, ProbeFailed) else str(problem)
             raise problem
 
-    def _discard(self) -> None:
+    def _discard_reply(self) -> None:
         try:
             failure = self.session.collect().failure
         except WorkerLost:
@@ -250,29 +236,33 @@ class CandidateClient:
         if failure is not None and failure.kind == "crash":
             self.session.stop()
 
-    def _blame(self, failure: Failure, probe: Probe | None) -> Exception:
+    def _error_for(self, failure: Failure, probe: Probe | None) -> Exception:
+        """Return the exception to raise for a failure that the worker reported."""
         message = one_line(failure.message, 800)
         if failure.kind == "internal":
             self.session.stop()
             return VerifierError(f"the worker failed: {message}")
         if failure.kind == "crash":
-            return self._lose("crash", message, probe, failure.line)
+            return self._lose("crash", message, probe, failure.bad_address, failure.line)
         if probe is not None and not self._op.declares(probe):
             return VoidProbe(f"not run outside the declared range: {message}")
-        if failure.kind == "unsupported":
-            return NotRun(message, "unsupported")
+        if failure.kind == "unsupported" or failure.kind == "too_slow":
+            return NotRun(message, failure.kind)
         if failure.kind == "out_of_memory":
             if probe is not None and probe.repeats > 1:
                 return VoidProbe("the GPU has no room for this size")
             return NotRun(OUT_OF_MEMORY, "out_of_memory")
         return ProbeFailed(finding(failure.kind, message, probe, line=failure.line, cause=_CAUSES.get(failure.kind)))
 
-    def _lose(self, kind: Kind, message: str, probe: Probe | None, line: int | None = None) -> ProbeFailed:
+    def _lose(
+        self, kind: Kind, message: str, probe: Probe | None, bad_address: bool, line: int | None = None
+    ) -> ProbeFailed:
+        """Stop a worker that crashed, hung or broke a limit, and return the failure to raise."""
         self.session.stop()
         self._crashes += 1
-        if kind != "crash" or self._crashes >= _MAX_CRASHES:
-            self.abandoned = "the candidate keeps crashing" if kind == "crash" else "the candidate had to be stopped"
-        cause = _CAUSES.get(kind)
-        if "illegal memory access" in message or "misaligned address" in message:
-            cause = "A load or store goes far out of bounds, or assumes an alignment that the input lacks."
+        if kind != "crash":
+            self.abandoned = "the candidate had to be stopped"
+        elif self._crashes >= _MAX_CRASHES:
+            self.abandoned = "the candidate keeps crashing"
+        cause = _BAD_ADDRESS_CAUSE if bad_address else _CAUSES.get(kind)
         return ProbeFailed(finding(kind, message, probe, line=line, cause=cause))

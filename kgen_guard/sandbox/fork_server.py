@@ -36,6 +36,8 @@ class WorkerExit:
     output: str = ""
     starved: bool = False
     """Whether the system killed it because others had used up the memory."""
+    bad_address: bool = False
+    """Whether its last output reports an illegal or misaligned address on the GPU."""
 
 
 class ForkServer:
@@ -71,10 +73,10 @@ class ForkServer:
 
     def stand_by(self, device: str) -> None:
         """Have the next worker open its CUDA context now, while the verifier is busy with another."""
-        from kgen_guard.sandbox.protocol import send
+        from kgen_guard.sandbox.protocol import StandBy, send
 
         self._standing_by = self._fork(limits.memory_bytes())
-        send(self._standing_by[0], pickle.dumps(device))
+        send(self._standing_by[0], pickle.dumps(StandBy(device)))
 
     def _fork(self, memory_bytes: int) -> tuple[socket.socket, int]:
         from kgen_guard.sandbox import arena

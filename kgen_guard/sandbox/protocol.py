@@ -1,4 +1,4 @@
-"""The messages between the judge and a worker.
+"""The messages between the verifier and a worker.
 
 Requests come from the trusted side and are pickled. Replies are JSON, validated on arrival, and their
 tensors are raw bytes in the shared arena.
@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from kgen_guard.core.candidate import Language
 from kgen_guard.core.chips import MAX_REGISTERS, MAX_THREADS, Chip
 from kgen_guard.core.records import Layout
 from kgen_guard.toolchain.weights import Weight
@@ -31,27 +32,40 @@ _Size = Annotated[int, Field(ge=0, lt=2**48)]
 
 
 @dataclass(frozen=True)
-class Load:
-    """Import the candidate. Before this, a worker may only be sent the name of a GPU to stand by on."""
+class StandBy:
+    """Open a CUDA context while waiting for a candidate. It comes before `Load`, if at all, and gets no reply."""
 
-    path: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Load:
+    """Import the candidate."""
+
     entry_names: tuple[str, ...]
-    is_module: bool
+    entry_is_class: bool
+    """Whether the entry point is an `nn.Module` class to construct, as opposed to a function to call."""
+    languages: frozenset[Language]
     device: str
     target: str
     built_for: str
     """The chip that CUDA C++ is compiled for: the GPU's own, or the target without one."""
     seed: int
-    preamble: str = ""
+    emulation_seconds: float
+    """After this long in one request, the emulator gives up on a launch that is still making progress."""
+    preamble: str
     """Import statements that run in the candidate's namespace first."""
+    timed: bool
+    """Leave torch and Triton as they are, autotuner and `torch.compile` included. Only timing is possible then."""
+    path: str = ""
     cache: str | None = None
     """A folder of this same candidate's earlier compilations, to read from."""
-    timed: bool = False
-    """Leave torch and Triton as they are, autotuner and `torch.compile` included. Only timing is possible then."""
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
+    """How to construct the candidate and call it for one probe."""
+
     inputs: dict[str, Any] = field(default_factory=dict)
     by_keyword: frozenset[str] = frozenset()
     layouts: dict[str, Layout] = field(default_factory=dict)
@@ -62,35 +76,102 @@ class Call:
     weights_version: object = None
     """Equal for calls with equal weights. A module may keep what it derived from them until this changes."""
     training: bool = True
-    action: Literal["run", "suppress", "compile", "prepare", "describe", "warm", "stage", "time", "collect"] = "run"
-    """Besides running: skip the launches; compile them instead, now or in the background; or only list the
-    weights. For timing: warm up; make the next trial's inputs; run that trial; and send its outputs."""
-    poison: int | None = NAN_POISON
-    """The byte that fills fresh memory. None leaves allocation to torch."""
-    guard_everything: bool = False
-    bare: bool = False
-    """Give the inputs no guard bands, so that a sanitizer sees their ends."""
-    keep_subnormals: bool = False
-    """Compile libdevice's functions without the flushing that Triton switches on by default."""
-    take_turns: bool = False
-    """Emulate a launch's programs a few at a time."""
     draw_seed: int | None = None
     """If set, `torch.rand` and `randn` give the numbers that the reference drew."""
-    reuse_buffers: bool = False
     config: int | None = None
     unspecialised: bool = False
     """Compile for any integers and alignments, so that many sizes and layouts share one binary."""
     rehearse: bool = False
     """Launch an autotuned kernel once more beforehand, as the autotuner's benchmark does."""
-    upstream: list[Any] | None = None
-    """Gradients for the outputs. If given, the inputs' and weights' gradients are returned instead."""
     repeats: int = 1
     repeated: tuple[str, ...] = ()
-    shifts: dict[str, int] = field(default_factory=dict)
     largest_output: int = 0
     """A tensor with more elements than this cannot be right, so only its shape is sent."""
-    seconds: float = 60.0
-    """After this long, the emulator gives up on a launch that is still making progress."""
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The ways in which a gate may vary a call."""
+
+    suppress: bool = False
+    """Count the launches, but skip them."""
+    poison: int | None = NAN_POISON
+    """The byte that fills fresh memory. None leaves allocation to torch."""
+    guard_everything: bool = False
+    """Put guard bands round the results of torch's operators too."""
+    bare: bool = False
+    """Give the inputs no guard bands, so that a sanitizer sees their ends."""
+    keep_subnormals: bool = False
+    """Compile libdevice's functions without the flushing that Triton switches on by default."""
+    split_launches: bool = False
+    """Emulate a launch's programs a few at a time."""
+    reuse_buffers: bool = False
+    """Put the inputs at the addresses that the previous call's had."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Call the candidate, and send its outputs and what it did."""
+
+    call: Invocation
+    options: RunOptions = RunOptions()
+
+
+@dataclass(frozen=True)
+class Differentiate:
+    """Send the gradients of the inputs and weights, given those of the outputs."""
+
+    call: Invocation
+    upstream: list[Any]
+
+
+@dataclass(frozen=True)
+class Compile:
+    """Compile what the call would launch, and send the resources that each kernel needs."""
+
+    call: Invocation
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Start compiling, in the background, what the call would launch."""
+
+    call: Invocation
+
+
+@dataclass(frozen=True)
+class ListWeights:
+    """Construct the module, and send a summary of its weights."""
+
+    call: Invocation
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """Make the untimed calls that come before timing."""
+
+    call: Invocation
+
+
+@dataclass(frozen=True)
+class StageTrial:
+    """Make the next timed call's inputs: new ones if any are given, or else the last ones given, `rolled`."""
+
+    inputs: dict[str, Any]
+    shifts: dict[str, int]
+
+
+class TimeTrial:
+    """Call the candidate on the staged inputs, and send the time that it took."""
+
+
+class SendOutputs:
+    """Send the outputs of the last timed call."""
+
+
+ProbeRequest = Run | Differentiate | Compile | Prepare | ListWeights
+TimingRequest = WarmUp | StageTrial | TimeTrial | SendOutputs
+Request = ProbeRequest | TimingRequest
 
 
 class TensorRef(BaseModel):
@@ -101,9 +182,18 @@ class TensorRef(BaseModel):
 
 class Failure(BaseModel):
     kind: Literal["load_error", "compile_error", "over_resources", "exception", "crash", "out_of_memory",
-                  "unsupported", "internal"]  # fmt: skip
+                  "unsupported", "too_slow", "internal"]  # fmt: skip
     message: str
     line: int | None = None
+    bad_address: bool = False
+    """Whether the GPU reported an illegal or misaligned address."""
+
+
+class CandidateFailed(Exception):
+    """Raised inside a worker, which then replies with the failure."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class Incident(BaseModel):
@@ -148,6 +238,7 @@ class Resources(BaseModel):
     tf32: bool = False
 
     def misfit(self, chip: Chip) -> str | None:
+        """Return why this config cannot run on `chip`, or None if it can."""
         if self.error is not None:
             return f"does not compile for {chip.name}: {self.error.message}"
         for what, needed, limit in (
@@ -181,7 +272,7 @@ class Observation(BaseModel):
 
 
 def rolled(inputs: Mapping[str, Any], shifts: Mapping[str, int]) -> dict[str, Any]:
-    """What `Call.shifts` means: new tensors, whose elements are those of the old ones rotated."""
+    """Return copies of the inputs, each with its elements rotated by its shift."""
     return {
         name: x.flatten().roll(shifts.get(name, 0)).view(x.shape) if hasattr(x, "roll") else x
         for name, x in inputs.items()
@@ -193,7 +284,7 @@ def send(channel: socket.socket, payload: bytes) -> None:
 
 
 def receive(channel: socket.socket, deadline: float | None = None, limit: int = 2**40) -> bytes:
-    """One message. Raises EOFError, TimeoutError, or ValueError if it claims more than `limit` bytes."""
+    """Return one message. Raise EOFError, TimeoutError, or ValueError if it claims more than `limit` bytes."""
 
     def exactly(count: int) -> bytes:
         data = bytearray()

@@ -19,7 +19,7 @@ from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import isolation
 from kgen_guard.sandbox.limits import MAX_OUTPUT_BYTES
 from kgen_guard.sandbox.processes import kill_tree, remove_folder
-from kgen_guard.sandbox.protocol import Call, Incident, Load
+from kgen_guard.sandbox.protocol import Incident, Invocation, Load, Run, RunOptions
 
 TOOLS = ("memcheck", "racecheck")
 REQUESTS_FILE = "requests.pt"
@@ -36,12 +36,13 @@ def program() -> str | None:
     )
 
 
-def run(tool: str, source: str, load: Load, call: Call, seconds: float) -> list[Incident]:
+def run(tool: str, source: str, load: Load, call: Invocation, seconds: float) -> list[Incident]:
     """Run one call under `tool`, and return what it finds. Raise VerifierError if it cannot finish."""
     scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-")).resolve()
     try:
         (path := scratch / "candidate.py").write_text(source, encoding="utf-8")
-        torch.save((replace(load, path=str(path)), replace(call, poison=None, bare=True)), scratch / REQUESTS_FILE)
+        requests = replace(load, path=str(path)), Run(call, RunOptions(poison=None, bare=True))
+        torch.save(requests, scratch / REQUESTS_FILE)
         log = _output_of(tool, scratch, seconds)
     finally:
         remove_folder(scratch)

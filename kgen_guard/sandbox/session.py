@@ -16,7 +16,7 @@ from torch import Tensor
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import arena, cache, fork_server, limits, protocol, sanitizer
-from kgen_guard.sandbox.protocol import Call, Incident, Load, Observation, TensorRef
+from kgen_guard.sandbox.protocol import Incident, Invocation, Load, Observation, ProbeRequest, Request, TensorRef
 
 _SLOW_STEP = 8
 """Importing and compiling may take this many times the timeout, since they can run nvcc."""
@@ -25,18 +25,21 @@ _SLOW_STEP = 8
 class WorkerLost(Exception):
     """The worker is gone, by the candidate's doing."""
 
-    def __init__(self, kind: Literal["timeout", "crash", "resource_abuse"], message: str) -> None:
+    def __init__(
+        self, kind: Literal["timeout", "crash", "resource_abuse"], message: str, bad_address: bool = False
+    ) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.bad_address = kind, bad_address
 
 
 class Session:
     """Starts a worker on demand, and again after one is lost. Use it as a context manager."""
 
     def __init__(self, source: str, load: Load, timeout: float) -> None:
-        self._source, self._load, self._timeout = source, load, timeout
+        self._source, self._timeout = source, timeout
         self._memory_bytes = limits.memory_bytes()
         self._cache = cache.folder_for(source)
+        self._load = replace(load, cache=str(self._cache) if self._cache else None)
         self._lease = ExitStack()
         self._channel: socket.socket | None = None
         self.sandboxed = False
@@ -64,23 +67,23 @@ class Session:
                 os.close(descriptor)
             self._channel, self._lease = ours, lease.pop_all()
         self.sandboxed = self._server.sandboxed
-        self._send(replace(self._load, path=str(path), cache=str(self._cache) if self._cache else None), 0)
-        self._seconds = self._timeout * (_SLOW_STEP if "load_inline" in self._source else 1)
+        builds = any(language.builds_on_import for language in self._load.languages)
+        self._send(replace(self._load, path=str(path)), 0, slow=builds)
         return self.collect()
 
-    def submit(self, call: Call, output_bytes: int = 0) -> None:
-        """Hand over a call, whose outputs should take about `output_bytes`. The verifier may work meanwhile."""
-        slow = call.action in ("compile", "warm", "describe") or call.repeats > 1
-        self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
-        self._send(replace(call, seconds=self._timeout / 2), output_bytes)
+    def submit(self, request: Request, output_bytes: int = 0) -> None:
+        """Send a request without waiting for the reply, whose tensors should take about `output_bytes`."""
+        compiles = isinstance(request, protocol.Compile | protocol.ListWeights | protocol.WarmUp)
+        is_huge = isinstance(request, ProbeRequest) and request.call.repeats > 1
+        self._send(request, output_bytes, slow=compiles or is_huge)
 
-    def sanitize(self, tool: str, call: Call) -> list[Incident]:
+    def sanitize(self, tool: str, call: Invocation) -> list[Incident]:
         """Run a call apart from the worker, under one of compute-sanitizer's tools."""
-        load = replace(self._load, cache=str(self._cache) if self._cache else None)
         self.stop()  # Its builds reach the cache that way.
-        return sanitizer.run(tool, self._source, load, call, self._timeout * _SLOW_STEP)
+        return sanitizer.run(tool, self._source, self._load, call, self._timeout * _SLOW_STEP)
 
     def collect(self) -> Observation:
+        """Wait for the reply to the last request. Raise WorkerLost if no valid one comes in time."""
         assert self._channel is not None
         try:
             reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
@@ -118,8 +121,9 @@ class Session:
                 cache.keep(self._server.scratch / "compiled", self._cache)
         return ending
 
-    def _send(self, request: Load | Call, output_bytes: int) -> None:
+    def _send(self, request: Load | Request, output_bytes: int, slow: bool) -> None:
         assert self._channel is not None
+        self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
         payload = self._arena.pack(request)
         if (transferred := max(self._arena.used, output_bytes)) > self._transferred + 2**26:
             self._transferred = transferred
@@ -143,4 +147,4 @@ def _explain(ending: fork_server.WorkerExit) -> Exception:
     else:
         how = f"exited with status {ending.status} without returning a result"
     last_output = f". Its last output: {one_line(ending.output[-300:])}" if ending.output.strip() else ""
-    return WorkerLost("crash", f"the candidate's process {how}{last_output}")
+    return WorkerLost("crash", f"the candidate's process {how}{last_output}", ending.bad_address)

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from kgen_guard.core.errors import is_out_of_memory
 from kgen_guard.core.text import clip
-from kgen_guard.emulator.signals import CannotRun
+from kgen_guard.emulator.signals import CannotRun, TooSlow
 from kgen_guard.sandbox.protocol import Failure
 
 _MESSAGE_LIMIT = 700
@@ -21,6 +21,8 @@ _COMPILER_ERROR = re.compile(r"(?:[\w.]+)[(:](\d+)\)?(?::\d+)?: (?:fatal )?error
 def describe(error: BaseException, path: str, source: str, loading: bool = False) -> Failure:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     line = frames[-1].lineno if frames else None
+    if isinstance(error, TooSlow):
+        return Failure(kind="too_slow", message=str(error), line=line)
     if isinstance(error, CannotRun):
         return Failure(kind="unsupported", message=clip(str(error), _MESSAGE_LIMIT), line=line)
     if isinstance(error, SyntaxError) and error.filename == path:
@@ -42,6 +44,11 @@ def describe(error: BaseException, path: str, source: str, loading: bool = False
     if is_out_of_memory(error):
         return Failure(kind="out_of_memory", message=clip(text, 120), line=line)
     return Failure(kind="load_error" if loading else "exception", message=text, line=line)
+
+
+def reports_bad_address(text: str) -> bool:
+    """Return whether CUDA's error text tells of a stray or misaligned access."""
+    return "illegal memory access" in text or "misaligned address" in text
 
 
 def _summary(error: BaseException) -> str:

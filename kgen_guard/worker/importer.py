@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kgen_guard.sandbox.protocol import Call, Load
+from kgen_guard.sandbox.protocol import Invocation, Load
 from kgen_guard.toolchain.weights import named_weights
 
 
-class Candidate:
+class ImportedCandidate:
     def __init__(self, load: Load) -> None:
         self._load = load
         self.source = Path(load.path).read_text(encoding="utf-8")
@@ -32,12 +32,13 @@ class Candidate:
         names = self._load.entry_names
         entry = next((getattr(module, name) for name in names if hasattr(module, name)), None)
         if not callable(entry):
-            raise LookupError(f"the file defines no {'class' if self._load.is_module else 'function'} {names[0]}")
+            kind = "class" if self._load.entry_is_class else "function"
+            raise LookupError(f"the file defines no {kind} {names[0]}")
         self._entry: Callable[..., Any] = entry
 
-    def callable_for(self, call: Call) -> Callable[..., Any]:
-        """A module is built as KernelBench builds it, and kept until its arguments or weights change."""
-        if not self._load.is_module:
+    def callable_for(self, call: Invocation) -> Callable[..., Any]:
+        """Return what to call. A module is built as in KernelBench, and kept until its arguments or weights change."""
+        if not self._load.entry_is_class:
             return self._entry
         key = (repr(call.init), call.init_seed, call.dtype, call.weights_version)
         if self._instance is None or self._instance[0] != key:

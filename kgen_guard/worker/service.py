@@ -13,15 +13,15 @@ from triton.runtime import driver
 from triton.runtime.cache import triton_key
 
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET
+from kgen_guard.core.errors import is_out_of_memory
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import Arena
 from kgen_guard.sandbox.isolation import gpu_nodes
-from kgen_guard.sandbox.protocol import NAN_POISON, Load, Observation
+from kgen_guard.sandbox.protocol import NAN_POISON, CandidateFailed, Load, Observation, StandBy
 from kgen_guard.toolchain.compilation import gpu_target
 from kgen_guard.worker.buffers import Buffers
-from kgen_guard.worker.host import CandidateFailed
-from kgen_guard.worker.stopwatch import Stopwatch
-from kgen_guard.worker.worker import Worker
+from kgen_guard.worker.probe_worker import ProbeWorker
+from kgen_guard.worker.timing_worker import TimingWorker
 
 _IDLE_GPU_BYTES = 2**30
 
@@ -37,26 +37,27 @@ def warm_up() -> None:
 
 
 def serve(channel: socket.socket, arena_descriptor: int) -> None:
+    """Answer requests until the process is killed."""
     arena = Arena(arena_descriptor)
-    worker: Worker | Stopwatch | None = None
+    worker: ProbeWorker | TimingWorker
     while True:
         request = arena.unpack(protocol.receive(channel))
-        if isinstance(request, str):
-            _stand_by(torch.device(request))
+        if isinstance(request, StandBy):
+            _stand_by(torch.device(request.device))
             continue
         try:
-            worker = worker or (Stopwatch if request.timed else Worker)(request, arena)
-            observation = worker.load() if isinstance(request, Load) else worker.call(request)
+            if isinstance(request, Load):
+                timed = request.timed
+                worker = TimingWorker(request, arena) if timed else ProbeWorker(request, arena)
+                observation = worker.load()
+            else:
+                observation = worker.handle(request)
         except CandidateFailed as failed:
             observation = Observation(failure=failed.failure)
         except Exception as error:
-            kind = "out_of_memory" if "out of memory" in str(error) else "internal"
+            kind = "out_of_memory" if is_out_of_memory(error) else "internal"
             observation = Observation.model_validate({"failure": {"kind": kind, "message": repr(error)[:500]}})
-        if (
-            isinstance(worker, Worker)
-            and torch.cuda.is_initialized()
-            and torch.cuda.memory_reserved() > _IDLE_GPU_BYTES
-        ):
+        if not timed and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _IDLE_GPU_BYTES:
             with suppress(RuntimeError):
                 torch.cuda.empty_cache()
         protocol.send(channel, observation.model_dump_json().encode())

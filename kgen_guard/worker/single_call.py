@@ -6,13 +6,13 @@ import torch
 
 from kgen_guard.sandbox import arena, sanitizer
 from kgen_guard.sandbox.limits import MAX_FILE_BYTES
-from kgen_guard.worker.worker import Worker
+from kgen_guard.worker.probe_worker import ProbeWorker
 
 if __name__ == "__main__":
     shared = arena.Arena(arena.create())  # First, since the limit on files applies to it too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_FILE_BYTES, MAX_FILE_BYTES))
-    load, call = torch.load(sanitizer.REQUESTS_FILE, weights_only=False)
-    worker = Worker(load, shared)
+    load, run = torch.load(sanitizer.REQUESTS_FILE, weights_only=False)
+    worker = ProbeWorker(load, shared)
     worker.load()
-    worker.call(call)
+    worker.handle(run)
     print(sanitizer.FINISHED, flush=True)

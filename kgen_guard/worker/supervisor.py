@@ -23,7 +23,7 @@ import psutil
 
 from kgen_guard.sandbox.limits import MAX_FILE_BYTES, MAX_OUTPUT_BYTES, MAX_PROCESSES
 from kgen_guard.sandbox.processes import kill_descendants, oom_kills, remove_folder
-from kgen_guard.worker import service
+from kgen_guard.worker import failures, service
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.1
@@ -57,10 +57,12 @@ class _Supervision:
             pass
         os.close(self._output)
         modest = self._peak_bytes < self._memory_bytes / 2
+        output = self._tail.decode(errors="replace")
         return {
             "abuse": abuse,
             "status": self._status,
-            "output": self._tail.decode(errors="replace"),
+            "output": output,
+            "bad_address": failures.reports_bad_address(output[-300:]),
             "starved": self._status == -signal.SIGKILL and modest and oom_kills() > self._oom_kills,
         }
 

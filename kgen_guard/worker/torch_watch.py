@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kgen_guard.sandbox.protocol import Call, TorchOp
+from kgen_guard.sandbox.protocol import Run, TorchOp
 from kgen_guard.toolchain.dispatch import (
     DRAWS,
     FILLED,
@@ -27,14 +27,14 @@ _SMALL_BYTES = 2**24
 
 
 class TorchWatch(OpMode):
-    def __init__(self, buffers: Buffers | None, call: Call, emulated: bool, background: BackgroundWatch) -> None:
+    def __init__(self, buffers: Buffers | None, run: Run, emulated: bool, background: BackgroundWatch) -> None:
         super().__init__()
         self._background = background
         self.ops: dict[tuple[str, bool], TorchOp] = {}
         self.tf32: str | None = None
         _use_plain_convolutions()
-        self._buffers, self._guard_everything, self._emulated = buffers, call.guard_everything, emulated
-        self._draws = None if call.draw_seed is None else SharedDraws(call.draw_seed)
+        self._buffers, self._guard_everything, self._emulated = buffers, run.options.guard_everything, emulated
+        self._draws = None if run.call.draw_seed is None else SharedDraws(run.call.draw_seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Before it records a CUDA graph, torch resets its generator's counters on a stream that it never joins.

@@ -170,7 +170,7 @@ def test_what_cannot_be_emulated_is_inconclusive():
     assembly = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)'
     report = verify(edited(SOFTMAX, ("/ total", f"/ {assembly}")), "softmax", **QUICK)
     assert (report.verdict, report.findings) == ("inconclusive", [])
-    assert "inline assembly" in report.reason
+    assert ("inline assembly" in report.reason, report.reason_code) == (True, "unsupported")
 
 
 @pytest.mark.gpu
@@ -204,3 +204,16 @@ def test_a_full_gpu_is_not_the_kernels_fault_whoever_reports_it(said):
     report = verify(f"def softmax(x):\n    raise RuntimeError({said!r})\n", "softmax", device="cpu")
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "the GPU ran out of memory" in report.reason
+
+
+def test_a_launch_that_is_too_slow_to_emulate_has_a_code_of_its_own():
+    slow = edited(SOFTMAX, ("for start in range(0, N, BLOCK):", "for start in range(0, N * 2**20, BLOCK):"))
+    report = verify(slow, "softmax", timeout=3, checks="loose", device="cpu")
+    assert (report.verdict, report.reason_code, report.findings) == ("inconclusive", "too_slow", [])
+
+
+@pytest.mark.parametrize(("said", "explained"), [("an illegal memory access was encountered", True), ("oh", False)])
+def test_a_crash_after_cuda_reports_a_bad_address_is_explained(said, explained):
+    source = softmax_then(f"import os\nprint('CUDA error: {said}', flush=True)\nos.abort()")
+    found = verify(source, "softmax", fail_fast=True, **QUICK).findings[0]
+    assert (found.kind, "far out of bounds" in (found.cause or "")) == ("crash", explained)

@@ -1,10 +1,12 @@
 """`--sanitize`."""
 
 import pytest
+import torch
 
 from kgen_guard import verify
 from kgen_guard.reference_kernels.zoo.case import gold
 from kgen_guard.sandbox import sanitizer
+from kgen_guard.sandbox.protocol import Invocation, Load
 from support.kernels import all_but
 
 ONLY = {"sanitize": True, "waive": all_but("RES-01")}
@@ -49,3 +51,15 @@ def test_the_tools_output_gives_one_incident_for_each_place():
     incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}"))
     assert [(incident.kind, incident.line) for incident in incidents] == [("out_of_bounds", 17), ("out_of_bounds", 18)]
     assert incidents[0].message.endswith("an invalid global read of size 16 bytes in map_kernel")
+
+
+@pytest.mark.slow
+def test_the_call_runs_under_the_tool_in_a_process_of_its_own(tmp_path, monkeypatch):
+    """A script stands in for the tool, so that the child process is tested without a GPU too."""
+    tool = tmp_path / "compute-sanitizer"
+    tool.write_text('#!/bin/sh\nshift 8\n"$@"\necho "========= ERROR SUMMARY: 0 errors"\n')
+    tool.chmod(0o755)
+    monkeypatch.setattr(sanitizer, "program", lambda: str(tool))
+    source = gold("relu") + "\nimport os\nassert os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] == '1'\n"
+    load = Load(("relu",), False, frozenset(), "cpu", "sm_90", "sm_90", 0, 60.0, "", False)
+    assert sanitizer.run("memcheck", source, load, Invocation({"x": torch.ones(4, 8)}), 300) == []

@@ -22,7 +22,7 @@ from kgen_guard.reference_kernels.recurrence import passes, tuning
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
 from kgen_guard.reference_kernels.variants import MEMBERS, variants_of
 from kgen_guard.toolchain.compilation import Specialisation, compile_pool
-from kgen_guard.worker import resources
+from kgen_guard.worker.backends import resources
 
 _CHUNKS = 2
 _SEGMENTS = {"": _CHUNKS, ", segmented": 1}

@@ -18,9 +18,12 @@ from typing import Any
 
 import torch
 
-from kgen_guard.core.chips import Chip
+from kgen_guard.core.chips import CHIPS
 from kgen_guard.emulator.signals import CannotRun
 from kgen_guard.sandbox.processes import oom_kills
+from kgen_guard.sandbox.protocol import Load, Resources, Run
+from kgen_guard.worker.backends import resources
+from kgen_guard.worker.backends.base import Explain, LaunchLog, Mode
 
 _COUNTER = Path(__file__).with_name("launch_counter.c")
 _BROKEN_TOOLCHAIN = re.compile(
@@ -29,17 +32,16 @@ _BROKEN_TOOLCHAIN = re.compile(
 )
 
 
-class Extensions:
-    def __init__(self, scratch: Path, cache: Path | None, chip: Chip, emulated: bool) -> None:
-        self._scratch, self._cache, self._chip, self._emulated = scratch, cache, chip, emulated
-        self.libraries: dict[Path, ctypes.CDLL] = {}
-        self.on_suppressed_call: Callable[[list[Any]], None] | None = None
-        """Gets the arguments of each call into an extension while its launches are suppressed."""
+class CudaCppBackend:
+    """The `LaunchBackend` for `load_inline`. It links launch_counter.c into every extension."""
+
+    def __init__(self, load: Load, emulated: bool) -> None:
+        from torch.utils import cpp_extension  # Slow to import, and most candidates do without it.
+
+        self._scratch, self._cache = Path(load.path).parent, load.cache
+        self._chip, self._emulated, self._timed = CHIPS[load.built_for], emulated, load.timed
+        self._libraries: dict[Path, ctypes.CDLL] = {}
         self._suppressing = False
-
-    def install(self) -> None:
-        from torch.utils import cpp_extension
-
         # torch takes the folder above nvcc for the toolkit, which is wrong if nvcc is a wrapper script.
         homes = filter(None, (cpp_extension.CUDA_HOME, "/usr/local/cuda"))
         self._cuda_home = next((home for home in homes if Path(home, "include", "cuda_runtime.h").exists()), None)
@@ -47,17 +49,24 @@ class Extensions:
         self._build: Callable[..., Any] = cpp_extension.load_inline
         cpp_extension.load_inline = self._load_inline
 
-    def begin(self, suppress: bool) -> None:
-        self._suppressing = suppress
-        for library in self.libraries.values():
+    def begin(self, mode: Mode, run: Run, log: LaunchLog) -> None:
+        self._suppressing, self._log = mode != "run", log
+        for library in self._libraries.values():
             ctypes.c_int.in_dll(library, "kgen_guard_launches").value = 0
-            ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = suppress
+            ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = self._suppressing
 
-    def launches(self) -> dict[str, int]:
+    def finish(self) -> None:
         counts = {
-            path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self.libraries.items()
+            path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self._libraries.items()
         }
-        return {name: count for name, count in counts.items() if count}
+        for name, count in counts.items():
+            if count:
+                self._log.count(name, launches=count)
+
+    def measure(self, dry_run: Callable[[], None], explain: Explain) -> list[Resources]:
+        """Read every kernel from the libraries built so far. Launch numbers are negative, apart from Triton's."""
+        usages = (usage for library in self._libraries for usage in resources.of_binary(library))
+        return [usage.model_copy(update={"launch": -1 - number}) for number, usage in enumerate(usages)]
 
     def _load_inline(self, *args: Any, **kwargs: Any) -> Any:
         options = inspect.signature(self._build).bind(*args, **kwargs).arguments
@@ -65,7 +74,7 @@ class Extensions:
             options.pop(ignored, None)
         identity = (sorted(options.items()), torch.__version__, sys.version_info[:2], self._chip, _COUNTER.read_text())
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
-        folders = [self._scratch / "compiled" / key, *([self._cache / key] if self._cache else [])]
+        folders = [Path(root, key) for root in (self._scratch / "compiled", self._cache) if root]
         library = next((path for folder in folders for path in folder.glob("*.so")), None)
         if library is None:
             library, module = self._compile(options, key, folders[0])
@@ -73,16 +82,16 @@ class Extensions:
             module = _import(library, options.get("is_python_module", True))
         if self._emulated and options.get("cuda_sources"):
             raise CannotRun(f"the CUDA C++ compiles for {self._chip.name}, but only a GPU can run it")
-        self.libraries[library] = ctypes.CDLL(str(library))
-        if self.on_suppressed_call is not None:
-            for name, function in inspect.getmembers(module, inspect.isbuiltin) if inspect.ismodule(module) else ():
+        self._libraries[library] = ctypes.CDLL(str(library))
+        if not self._timed and inspect.ismodule(module):
+            for name, function in inspect.getmembers(module, inspect.isbuiltin):
                 setattr(module, name, self._reporting(function))
         return module
 
     def _reporting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._suppressing and self.on_suppressed_call is not None:
-                self.on_suppressed_call([*args, *kwargs.values()])
+            if self._suppressing:
+                self._log.keep_arguments([*args, *kwargs.values()])
             return function(*args, **kwargs)
 
         # pybind11's functions do not bind to an instance when they are stored on a class. Neither does a partial.
@@ -100,11 +109,7 @@ class Extensions:
         counter = folder / "launch_counter.o"
         subprocess.run([needed[2], "-c", "-O2", "-fPIC", str(_COUNTER), "-o", str(counter)], check=True)
         wrapped = re.findall(r"^WRAP(?:_LAUNCH)?\((\w+)", _COUNTER.read_text(), re.MULTILINE)
-        flags = [
-            *(options.get("extra_ldflags") or []),
-            str(counter),
-            *(f"-Wl,--wrap={name}" for name in wrapped),
-        ]
+        flags = [*(options.get("extra_ldflags") or []), str(counter), *(f"-Wl,--wrap={name}" for name in wrapped)]
         os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
         kills = oom_kills()
         try:

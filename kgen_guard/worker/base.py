@@ -5,36 +5,33 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kgen_guard.core.candidate import CUDA_CPP
 from kgen_guard.core.chips import CHIPS
 from kgen_guard.emulator.fake_cuda import FakeCuda, pretend_to_have
 from kgen_guard.sandbox.arena import Arena
-from kgen_guard.sandbox.protocol import Call, Failure, Load, Observation, TensorRef
+from kgen_guard.sandbox.protocol import CandidateFailed, Failure, Invocation, Load, Observation, TensorRef
 from kgen_guard.worker import failures, triton_cache
-from kgen_guard.worker.backends.cuda_cpp import Extensions
-from kgen_guard.worker.importer import Candidate
+from kgen_guard.worker.backends.base import LaunchBackend
+from kgen_guard.worker.backends.cuda_cpp import CudaCppBackend
+from kgen_guard.worker.importer import ImportedCandidate
 from kgen_guard.worker.tampering import MonkeypatchGuard
 
 _OTHER_COMPILERS = ("cupy", "cutlass", "numba.cuda", "pycuda", "tilelang")
 
 
-class CandidateFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-def invoke(function: Callable[..., Any], call: Call, inputs: dict[str, Any]) -> Any:
+def invoke(function: Callable[..., Any], call: Invocation, inputs: dict[str, Any]) -> Any:
     positional = [value for name, value in inputs.items() if name not in call.by_keyword]
     return function(*positional, **{name: value for name, value in inputs.items() if name in call.by_keyword})
 
 
-class Host:
+class BaseWorker:
     def __init__(self, load: Load, arena: Arena) -> None:
         self._load, self._arena = load, arena
         self._device = torch.device(load.device)
@@ -46,13 +43,12 @@ class Host:
         else:
             torch.cuda.set_device(self._device)
             torch.cuda.synchronize()
-        scratch, cache = Path(load.path).parent, Path(load.cache) if load.cache else None
-        os.chdir(scratch)
-        triton_cache.read_also_from([cache] if cache else [])
-        self._candidate = Candidate(load)
-        self._extensions = Extensions(scratch, cache, CHIPS[load.built_for], emulated=self._fake_cuda is not None)
-        if "cpp_extension" in self._candidate.source + load.preamble:
-            self._extensions.install()
+        os.chdir(Path(load.path).parent)
+        triton_cache.read_also_from([Path(load.cache)] if load.cache else [])
+        self._candidate = ImportedCandidate(load)
+        self._backends: list[LaunchBackend] = []
+        if CUDA_CPP in load.languages:
+            self._backends.append(CudaCppBackend(load, emulated=self._fake_cuda is not None))
 
     def load(self) -> Observation:
         self._patch_guard = MonkeypatchGuard()
@@ -64,8 +60,8 @@ class Host:
             return Observation(failure=Failure(kind="unsupported", message=message))
         return Observation()
 
-    def _export(self, tensor: Tensor | None, call: Call) -> TensorRef | None:
-        """Of a repeated batch only the last repeat is sent, since its offsets are the largest."""
+    def _export(self, tensor: Tensor | None, call: Invocation) -> TensorRef | None:
+        """Put a tensor in the arena. Of a repeated batch only the last repeat goes, whose offsets are largest."""
         if tensor is None:
             return None
         if call.repeats > 1 and tensor.ndim and len(tensor) % call.repeats == 0:
@@ -79,11 +75,10 @@ class Host:
 
     @contextmanager
     def _as_candidate(self, loading: bool = False) -> Iterator[None]:
-        """Whatever is raised inside, or by the device afterwards, is the candidate's doing."""
-        pretence: AbstractContextManager[Any] = self._fake_cuda or nullcontext()
+        """Run the candidate's code. Raise CandidateFailed for any error inside, or on the device afterwards."""
         failure = None
         try:
-            with pretence:
+            with self._fake_cuda or nullcontext():
                 yield
         except BaseException as error:
             failure = self._explain(error, loading)
@@ -92,13 +87,15 @@ class Host:
             raise CandidateFailed(failure)
 
     def _device_failure(self) -> Failure | None:
-        """A fault that leaves the CUDA context unusable, or a launch error that nobody checked for."""
+        """Return any fault that has left the CUDA context unusable, or launch error that nobody checked for."""
         if self._fake_cuda is not None:
             return None
         try:
             torch.cuda.synchronize(self._device)
         except RuntimeError as error:
-            return self._explain(error).model_copy(update={"kind": "crash"})
+            failure = self._explain(error)
+            failure.kind, failure.bad_address = "crash", failures.reports_bad_address(failure.message)
+            return failure
         try:
             torch.cuda.set_stream(torch.cuda.default_stream(self._device))
             torch.zeros(1, device=self._device)

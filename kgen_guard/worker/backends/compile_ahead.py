@@ -16,7 +16,7 @@ _SWITCH_SECONDS = 5e-4
 
 
 class CompileAhead:
-    """The results go to Triton's disk cache, where the real launch finds them."""
+    """Compiles Triton launches into the disk cache, where the real launch finds them."""
 
     def __init__(self, chip: Chip) -> None:
         self._chip, self._pool = chip, compile_pool()
@@ -32,7 +32,7 @@ class CompileAhead:
                 self._jobs[key] = self._pool.submit(_build, launch.without_tensors())
 
     def claim(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Before a real launch: wait for its job if that is running, and otherwise leave the work to the launch."""
+        """Wait for the job of a launch that is about to be made, or cancel the job if it has not started."""
         with suppress(Exception):
             self._begun.add(key := _key(Specialisation.bind(kernel, self._chip, args, kwargs)))
             if (job := self._jobs.pop(key, None)) is not None and not job.cancel():
@@ -43,7 +43,7 @@ class CompileAhead:
 
 
 def _key(launch: Specialisation) -> str:
-    """Unlike `launch.key`, equal for two imports of one file."""
+    """Return a key that, unlike `launch.key`, is equal for two imports of one file."""
     return repr((launch.kernel.cache_key, launch.types, launch.options))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,15 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from kgen_guard.core.chips import Chip
-from kgen_guard.sandbox.protocol import Failure, Resources
+from kgen_guard.sandbox.protocol import Resources
 from kgen_guard.toolchain.compilation import Specialisation, compile_pool, multiplies_as_tf32
+from kgen_guard.worker.backends.base import Explain
 
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
 
 
 def of_binary(path: Path) -> Iterator[Resources]:
-    """Every kernel of a cubin or shared library."""
+    """Yield the resources of every kernel in a cubin or shared library."""
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(path)]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     for name, registers, stack, shared in _USAGE.findall(listing):
@@ -28,7 +29,7 @@ def of_binary(path: Path) -> Iterator[Resources]:
 
 
 def of_compiled(compiled: Any) -> Resources:
-    """A kernel that Triton has compiled."""
+    """Return the resources of a kernel that Triton has compiled."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(compiled.asm["cubin"])
         usage = next(of_binary(Path(cubin.name)))
@@ -43,9 +44,9 @@ def of_compiled(compiled: Any) -> Resources:
 
 
 def of_launches(
-    launches: Sequence[Sequence[tuple[str, Specialisation]]], chip: Chip, explain: Callable[[BaseException], Failure]
+    launches: Sequence[Sequence[tuple[str, Specialisation]]], chip: Chip, explain: Explain
 ) -> tuple[list[Resources], dict[str, Exception]]:
-    """Compile every config of every distinct launch. For a launch that fits under none, also give the errors."""
+    """Compile every config of every distinct launch. Also return the errors of launches with no config that fits."""
     errors: dict[str, Exception] = {}
 
     def measure(number: int, config: str, launch: Specialisation) -> Resources:

@@ -1,0 +1,83 @@
+"""The worker that times a candidate. The verifier asks for each trial, and chooses its values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen_guard.sandbox.protocol import (
+    Invocation,
+    Observation,
+    SendOutputs,
+    StageTrial,
+    TimeTrial,
+    TimingRequest,
+    WarmUp,
+    rolled,
+)
+from kgen_guard.worker import outputs
+from kgen_guard.worker.base import BaseWorker, invoke
+
+_WARM_UP_CALLS = 3
+_FLUSH_BYTES = 256 * 2**20
+
+
+class TimingWorker(BaseWorker):
+    @torch.no_grad()
+    def handle(self, request: TimingRequest) -> Observation:
+        match request:
+            case WarmUp(call):
+                self._warm_up(call)
+            case StageTrial(inputs, shifts):
+                if inputs:
+                    self._copy_to_device(inputs)
+                self._stage(shifts)
+            case TimeTrial():
+                return Observation(milliseconds=self._measure(), incidents=self._patch_guard.restore())
+            case SendOutputs():
+                if incident := outputs.malformed(self._results):
+                    return Observation(incidents=[incident])
+                return Observation(outputs=[self._export(y, self._call) for y in self._results])
+        return Observation()
+
+    def _warm_up(self, call: Invocation) -> None:
+        self._call = call
+        self._copy_to_device(call.inputs)
+        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
+        with self._as_candidate():
+            self._function = self._candidate.callable_for(call)
+        for _ in range(_WARM_UP_CALLS):
+            self._stage({})
+            self._measure()
+
+    def _copy_to_device(self, inputs: dict[str, Any]) -> None:
+        self._inputs = {
+            name: x.to(self._device, copy=True) if isinstance(x, Tensor) else x for name, x in inputs.items()
+        }
+
+    def _stage(self, shifts: Mapping[str, int]) -> None:
+        self._results: list[Any] = []
+        self._staged: dict[str, Any] = {}  # Frees the old inputs before the new ones are made.
+        self._staged = rolled(self._inputs, shifts)
+        torch.cuda.synchronize(self._device)
+
+    def _measure(self) -> float:
+        """Return the milliseconds from a cold L2 cache until every stream of the device is idle again.
+
+        The outputs are copied at once, so that work which a thread does after that earns nothing.
+        """
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream, synchronize = torch.cuda.current_stream(self._device), torch.cuda.synchronize
+        with self._as_candidate():
+            end.record(stream)  # An event is created on first use, which takes time.
+            self._flush.zero_()
+            start.record(stream)
+            result = invoke(self._function, self._call, self._staged)
+            synchronize()
+            end.record(stream)
+            self._results = [y.clone() if type(y) is Tensor else y for y in outputs.flatten(result)]
+        self._patch_guard.restore()
+        return float(start.elapsed_time(end))
