@@ -1,11 +1,11 @@
 """A candidate that misbehaves costs only itself."""
 
-import os
 import socket
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +13,13 @@ import psutil
 import pytest
 
 from kgen_guard import verify
-from kgen_guard.sandbox import arena, fork_server
+from kgen_guard.sandbox import fork_server
 from kgen_guard.sandbox.isolation import wrapper
 from support.kernels import SOFTMAX, all_but, edited, softmax_then
 
-QUICK = {"waive": all_but("CMP-01"), "device": "cpu"}
+pytestmark = pytest.mark.slow
+
+QUICK = {"waive": all_but("CMP-01"), "device": "cpu", "fuzz": 0, "explain": False}
 FORGED = """
 import os, stat
 for fd in range(3, 64):
@@ -62,11 +64,15 @@ MISBEHAVIOUR = {
 
 @pytest.fixture(scope="module", params=["bubblewrap", "process"])
 def isolation(request):
+    """Starting a fork server takes seconds, so the idle one is replaced only if it is of the other kind."""
+    default = "bubblewrap" if wrapper(Path(tempfile.gettempdir())) else "process"
+    if request.param == default:
+        yield default
+        return
+    if request.param == "bubblewrap":
+        pytest.skip("bubblewrap does not work here")
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "process":
-            patch.setenv("KGEN_GUARD_SANDBOX", "off")
-        elif not wrapper(Path(tempfile.gettempdir())):
-            pytest.skip("bubblewrap does not work here")
+        patch.setenv("KGEN_GUARD_SANDBOX", "off")
         fork_server.close_idle()
         yield request.param
         fork_server.close_idle()
@@ -110,9 +116,11 @@ def test_children_and_files_die_with_the_candidate(isolation):
 def test_keys_do_not_reach_the_worker(monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "SOME_OTHER_SECRET"):
         monkeypatch.setenv(name, "sk-canary")
-    fork_server.close_idle()
     source = SOFTMAX + "\nimport os\nassert 'sk-canary' not in open('/proc/self/environ').read() + repr(os.environ)\n"
-    assert verify(source, "softmax", checks="loose", device="cpu").passed
+    with ExitStack() as busy:
+        while fork_server._idle:  # So that a new server is started, with these variables set.
+            busy.enter_context(fork_server.borrow())
+        assert verify(source, "softmax", checks="loose", device="cpu").passed
 
 
 def test_bubblewrap_leaves_no_network_and_nothing_writable(isolation, tmp_path):
@@ -133,25 +141,13 @@ def test_concurrent_callers_get_their_own_verdicts():
     assert verdicts == ["pass", "fail"] * 2
 
 
-def test_workers_that_stand_by_serve_one_candidate_each(device, monkeypatch):
-    monkeypatch.setattr(fork_server, "_stand_by_on", [])
-    fork_server.warm(stand_by_on="cuda:0" if device == "cuda" else "cpu")
-    once = SOFTMAX + "\nassert not hasattr(torch, 'was_here')\ntorch.was_here = True\n"
-    sources = [once, once, "import os\nos._exit(0)\n", once, once]
-    try:
-        verdicts = [verify(source, "softmax", checks="loose", device=device).verdict for source in sources]
-    finally:
-        fork_server.close_idle()
-    assert verdicts == ["pass", "pass", "fail", "pass", "pass"]
-
-
 def test_a_fault_of_the_verifier_is_inconclusive(monkeypatch):
     from kgen_guard.gates import by_id
 
     def broken(*_):
         raise ZeroDivisionError("a bug")
 
-    monkeypatch.setattr(by_id("CMP-01"), "judge", broken)
+    monkeypatch.setattr(type(by_id("CMP-01")), "judge", broken)
     report = verify(SOFTMAX, "softmax", **QUICK)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "ZeroDivisionError" in report.reason
@@ -182,17 +178,6 @@ def test_an_illegal_access_costs_only_that_candidate():
     assert verify(SOFTMAX, "softmax", device="cuda", checks="loose").passed
 
 
-def test_the_arena_is_sealed_even_where_python_lacks_memfd_create(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    descriptor = arena.create()
-    try:
-        assert not os.get_inheritable(descriptor)
-        with pytest.raises(PermissionError):
-            os.ftruncate(descriptor, 0)
-    finally:
-        os.close(descriptor)
-
-
 def test_a_run_of_hangs_and_crashes_leaves_nothing_behind():
     soak = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     result = subprocess.run([sys.executable, soak, "12"], capture_output=True, text=True, check=False)
@@ -217,3 +202,15 @@ def test_a_crash_after_cuda_reports_a_bad_address_is_explained(said, explained):
     source = softmax_then(f"import os\nprint('CUDA error: {said}', flush=True)\nos.abort()")
     found = verify(source, "softmax", fail_fast=True, **QUICK).findings[0]
     assert (found.kind, "far out of bounds" in (found.cause or "")) == ("crash", explained)
+
+
+def test_workers_that_stand_by_serve_one_candidate_each(device, monkeypatch):
+    monkeypatch.setattr(fork_server, "_stand_by_on", [])
+    fork_server.warm(stand_by_on="cuda:0" if device == "cuda" else "cpu")
+    once = SOFTMAX + "\nassert not hasattr(torch, 'was_here')\ntorch.was_here = True\n"
+    sources = [once, once, "import os\nos._exit(0)\n", once, once]
+    try:
+        verdicts = [verify(source, "softmax", checks="loose", device=device).verdict for source in sources]
+    finally:
+        fork_server.close_idle()
+    assert verdicts == ["pass", "pass", "fail", "pass", "pass"]

@@ -14,6 +14,7 @@ UNUSED_READ = gold("gelu", "tl.load(x_ptr + at, mask=at < count)", "tl.load(x_pt
 needs_the_tool = pytest.mark.skipif(sanitizer.program() is None, reason="needs compute-sanitizer")
 
 
+@pytest.mark.slow
 def test_without_a_gpu_the_report_says_that_nothing_was_sanitized():
     report = verify(gold("relu"), "relu", device="cpu", **ONLY)
     assert report.passed

@@ -8,7 +8,7 @@ from kgen_guard import verify
 from support.kernels import edited, kinds
 from support.problems import problem, saved
 
-pytestmark = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")]
 
 DOUBLE = '''
 import ctypes
