@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kgen_guard import __version__
 from kgen_guard.cli.audit import audit
@@ -20,12 +22,28 @@ from kgen_guard.cli.report import report
 from kgen_guard.cli.selfcheck import selfcheck
 from kgen_guard.cli.serve import serve
 from kgen_guard.cli.verify import verify
+from kgen_guard.core import debug
 from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.core.text import one_line
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    """A command that also takes the root's `--debug`, so that the flag may stand before or after its name."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        shared = [param for param in ctx.find_root().command.params if "--debug" in param.opts]
+        return super().get_params(ctx) + shared
+
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help pads every line, and shows a flag as if it took a value.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 for command in (verify, loop, audit, compare, report, replay, selfcheck, bench, ops, gates, serve, mcp):
-    app.command()(command)
+    app.command(cls=_Command, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -34,11 +52,19 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _enable_debug(asked: bool) -> None:
+    if asked:
+        os.environ[debug.VARIABLE] = "1"
+    debug.enable_if_asked()
+
+
+_DEBUG = "Print the traceback of a fault in the verifier."
+
+
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    _debug: Annotated[bool, typer.Option("--debug", callback=_enable_debug, expose_value=False, help=_DEBUG)] = False,
 ) -> None:
     """Verify GPU kernels against twelve gates, and have a model repair them until they pass.
 
@@ -52,6 +78,7 @@ def main() -> None:
     try:
         app(prog_name="kgen-guard")
     except (UsageError, VerifierError) as error:
+        debug.log.debug("The command stopped.", exc_info=True)
         typer.echo(f"kgen-guard: {one_line(str(error), 1000)}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 3)
     except Exception:

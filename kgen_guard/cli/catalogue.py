@@ -6,11 +6,11 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
+from kgen_guard.cli.console import Console
 from kgen_guard.ops.builtin import BUILT_IN
 from kgen_guard.ops.loaders import resolve_op
 

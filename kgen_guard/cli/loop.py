@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from kgen_guard.cli import options
+from kgen_guard.cli.console import Console
 
 _MODEL = (
     "openai:NAME, anthropic:NAME, cmd:PROGRAM, replay:PATH or scripted. "

@@ -1,11 +1,11 @@
-"""The result of `selfcheck --native` in the terminal."""
+"""Print the result of `selfcheck --native` in the terminal."""
 
 from __future__ import annotations
 
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from kgen_guard.cli.console import Console
 from kgen_guard.cli.render import STYLES, print_report
 from kgen_guard.core.text import printable
 from kgen_guard.evals.native.records import NativeCheck
@@ -21,7 +21,7 @@ _FIGURES = {
 
 
 def show(record: NativeCheck) -> None:
-    """The benchmark has already printed its own lines."""
+    """Print all but the benchmark, which has already printed its own lines."""
     console = Console()
     for title, kernels in (("matrix kernel", record.kernels), ("helper", record.helpers)):
         figures = (Column(header, justify="right", no_wrap=True) for header in _FIGURES)
@@ -30,9 +30,7 @@ def show(record: NativeCheck) -> None:
             cells = (f"{getattr(one, field):,}" if one.cubin_bytes else "-" for field in _FIGURES.values())
             table.add_row(one.name, one.variant, *cells, style="red" if one.problem else None)
         console.print(table, "")
-    console.print(
-        Text("MMA instructions, tensor-memory columns, bytes a block, and a thread's registers and spills.\n")
-    )
+    console.print("MMA instructions, tensor-memory columns, bytes a block, and a thread's registers and spills.\n")
     for report in record.reports:
         print_report(console, report)
         console.print()

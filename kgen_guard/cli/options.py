@@ -70,5 +70,5 @@ def choose_op(op: str | None, problem: Path | None) -> str | Path:
 
 
 def print_json(record: BaseModel) -> None:
-    """In ASCII, so that a terminal acts on none of it."""
+    """Print a record as JSON in ASCII, so that a terminal acts on none of it."""
     typer.echo(json.dumps(json.loads(record.model_dump_json()), indent=2))

@@ -1,49 +1,22 @@
-"""Reports and progress in the terminal. Candidate text is only ever printed as `Text`, never as markup."""
+"""Print reports in the terminal. Candidate text is only ever printed as `Text`, never as markup."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
 from rich.padding import Padding
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeElapsedColumn,
-)
 from rich.table import Table
 from rich.text import Text
 
+from kgen_guard.cli.console import Console
 from kgen_guard.core.feedback import distinct_faults
-from kgen_guard.core.records import Finding, GateResult, Report
+from kgen_guard.core.records import Finding, GateResult, Report, Timing
 from kgen_guard.core.text import one_line, printable
 
-STYLES = {
-    "pass": "green",
-    "fail": "bold red",
-    "inconclusive": "bold yellow",
-    "skipped": "dim",
-    "waived": "yellow",
-}
+STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim", "waived": "yellow"}
 _FAULTS_SHOWN, _FAULTS_SHOWN_BRIEFLY = 6, 3
 
 
-@contextmanager
-def gate_progress(console: Console) -> Iterator[Callable[[str, int, int], None]]:
-    columns = SpinnerColumn(), TextColumn("{task.description:9}"), BarColumn(), MofNCompleteColumn()
-    with Progress(
-        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting", total=None)
-        yield lambda check, done, total: bar.update(task, description=check, completed=done, total=max(total, 1))
-
-
 def print_report(console: Console, report: Report, brief: bool = False) -> None:
-    """`brief` leaves out the table of gates, the notes and the replay commands."""
+    """Print a report. `brief` leaves out the table of gates, the notes and the replay commands."""
     checks = [report.integrity, *report.gates] if report.checks == "strict" else []
     if brief:
         loose = "pass" if report.loose.passed else "fail"
@@ -67,11 +40,24 @@ def print_report(console: Console, report: Report, brief: bool = False) -> None:
     console.print(Text.assemble("\n", verdict, (f" ({one_line(report.op)}; {where})", "dim")), soft_wrap=True)
     if report.reason:
         console.print(Text(printable(report.reason), "yellow"))
+    if report.reason_code == "verifier_fault":
+        console.print(Text("With --debug, the traceback is printed on standard error.", "dim"))
+
+
+def describe_timing(timing: Timing) -> str:
+    if timing.suspect:
+        return f"The time does not count: {one_line(timing.suspect, 600)}"
+    return (
+        f"{timing.candidate_ms:.4g} ms against {timing.baseline_ms:.4g} ms for {timing.baseline}: "
+        f"{timing.speedup:.2f} times its speed ({timing.device}; {timing.probe.describe()})"
+    )
 
 
 def _gate_table(report: Report, checks: list[GateResult]) -> Table:
     table = Table.grid(padding=(0, 2))
-    loose = "pass" if report.loose.passed else "fail" if report.loose.trials else "skipped"
+    loose = "fail" if report.loose.trials else "skipped"
+    if report.loose.passed:
+        loose = "pass"
     detail = report.loose.message or f"{report.loose.trials} seeds at tolerance {report.loose.tolerance:g}"
     table.add_row("loose", "allclose", Text(loose, STYLES[loose]), Text(one_line(detail, 200), "dim"))
     for check in checks:
@@ -87,7 +73,7 @@ def _summary(check: GateResult) -> str:
     if check.status != "pass":
         return one_line(check.reason or "", 100)
     score = "" if check.worst_score is None else f", worst error {check.worst_score:.2g} of 10 budgets"
-    return f"{check.probes} probe{'s' * (check.probes != 1)}{score}"
+    return f"1 probe{score}" if check.probes == 1 else f"{check.probes} probes{score}"
 
 
 def _print_fault(console: Console, fault: list[Finding], brief: bool) -> None:

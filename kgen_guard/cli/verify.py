@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
-from rich.console import Console
 
 from kgen_guard.cli import options
-from kgen_guard.cli.render import gate_progress, print_report
+from kgen_guard.cli.console import Console, gate_progress
+from kgen_guard.cli.render import describe_timing, print_report
 from kgen_guard.core.records import Report
+from kgen_guard.core.text import one_line
 from kgen_guard.verifier import api
 
-Candidate = Annotated[Path, typer.Argument(help="The kernel's Python file.", readable=False, show_default=False)]
+CandidatePath = Annotated[Path, typer.Argument(help="The kernel's Python file.", readable=False, show_default=False)]
 
 
 @options.verifying()
 def verify(
-    candidate: Candidate,
+    candidate: CandidatePath,
     op: options.OpName = None,
     problem: options.Problem = None,
     as_json: options.Json = False,
@@ -27,12 +28,17 @@ def verify(
     """Run a kernel through the twelve gates, with the loose check beside them."""
     with gate_progress(Console(stderr=True)) as progress:
         report = api.verify(candidate, options.choose_op(op, problem), progress=progress, **settings)
-    conclude(report, as_json)
+    conclude(report, as_json, settings["timed"])
 
 
-def conclude(report: Report, as_json: bool) -> NoReturn:
+def conclude(report: Report, as_json: bool, timed: bool = False) -> NoReturn:
+    """Print the report, and exit with the status of its verdict."""
     if as_json:
         options.print_json(report)
     else:
         print_report(Console(), report)
+        if report.timing:
+            typer.echo(one_line(describe_timing(report.timing), 1000))
+        elif timed:
+            typer.echo(one_line(f"Not timed: {report.untimed or 'only a kernel that passes is timed'}", 1000))
     raise typer.Exit(options.EXIT_STATUS[report.verdict])

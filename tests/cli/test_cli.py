@@ -32,11 +32,16 @@ def test_json_is_one_document_and_its_replay_command_works(cli, tmp_path):
     assert (replayed.probe, replayed.index, replayed.observed) == (found.probe, found.index, found.observed)
 
 
+@pytest.mark.slow
 def test_a_pass_exits_with_0_and_reads_well(cli, tmp_path):
     (tmp_path / "k.py").write_text(SOFTMAX)
-    done = cli("verify", "k.py", "--op", "softmax", "--device", "cpu", "--waive", "res-02")
+    done = cli("verify", "k.py", "--op", "softmax", "--device", "cpu", "--waive", "res-02", "--timed")
     assert done.returncode == 0
     assert "strict verdict: PASS" in done.stdout and "waived by the caller" in done.stdout
+    assert done.stdout.endswith("Not timed: timing needs a GPU\n")
+    assert " \n" not in done.stdout
+    said = done.stderr.splitlines()
+    assert said[0] == "verifying: loose" and "verifying: CMP-01" in said and len(said) == len(set(said))
 
 
 @pytest.mark.parametrize(

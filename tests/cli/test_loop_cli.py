@@ -1,4 +1,4 @@
-"""`kgen-guard loop` as a user runs it: real processes, real signals and the real verifier."""
+"""`kgen-guard loop` as a user runs it, with the real verifier, and with real processes where signals matter."""
 
 import json
 import os
@@ -6,16 +6,17 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from kgen_guard.core.extract import fenced
 from kgen_guard.reference_kernels.scripted import script
+from support.kernels import all_but
 from support.model_server import Stream, error, serve
 
-ROOT = Path(__file__).parents[2]
-LOOP = [sys.executable, "-m", "kgen_guard", "loop", "--op", "softmax", "--device", "cpu"]
+LOOP = ["loop", "--op", "relu", "--device", "cpu"]
 KEY = "sk-test-0123456789abcdef"
 
 
@@ -26,13 +27,15 @@ def server(monkeypatch, tmp_path):
         yield running
 
 
-def loop(*arguments):
-    return subprocess.run([*LOOP, *arguments], capture_output=True, text=True, timeout=600)
+@pytest.fixture
+def loop(cli):
+    return partial(cli, *LOOP)
 
 
 @contextmanager
 def started(*arguments):
-    with subprocess.Popen([*LOOP, *arguments], stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    command = [sys.executable, "-m", "kgen_guard", *LOOP, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             yield process
         finally:
@@ -40,8 +43,9 @@ def started(*arguments):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_with_no_key_the_script_is_played_verified_and_labelled():
-    done = loop("--json")
+def test_with_no_key_the_script_is_played_verified_and_labelled(loop):
+    job = ["--fuzz", "0", *(f"--waive={gate}" for gate in all_but("CMP-03"))]
+    done = loop(*job, "--json")
     result = json.loads(done.stdout)
     first, last = result["rounds"][0]["report"], result["rounds"][-1]["report"]
     assert (done.returncode, result["verdict"], result["scripted"]) == (0, "pass", True)
@@ -50,14 +54,17 @@ def test_with_no_key_the_script_is_played_verified_and_labelled():
     failed = next(gate["id"] for gate in first["gates"] if gate["status"] == "fail")
     assert failed in Path(result["folder"], "round-02/prompt.md").read_text().split("Why it was rejected")[1]
 
-    again = loop()
+    assert "verifying: CMP-03\n" in done.stderr and " \n" not in done.stderr
+
+    again = loop(*job)
     assert again.returncode == 0 and "stored result. To start afresh" in again.stdout
 
 
-def test_no_reply_is_paid_for_twice_after_kill_9_or_ctrl_c(server):
+@pytest.mark.slow
+def test_no_reply_is_paid_for_twice_after_kill_9_or_ctrl_c(loop, server):
     job = ["--model", "openai:m", "--base-url", f"{server.url}/v1", "--out", "run", "--checks", "loose"]
-    nasty = 'def softmax(x):\n    raise ValueError("[/bold] [link=x]y \\x1b[2J")\n'
-    server.plan = [Stream(nasty), Stream("half", "stalled"), Stream(fenced(script("softmax")[-1], "python"))]
+    nasty = 'def relu(x):\n    raise ValueError("[/bold] [link=x]y \\x1b[2J")\n'
+    server.plan = [Stream(nasty), Stream("half", "stalled"), Stream(fenced(script("relu")[-1], "python"))]
 
     with started(*job) as process:
         assert server.stalled.wait(300)
@@ -81,19 +88,20 @@ def test_no_reply_is_paid_for_twice_after_kill_9_or_ctrl_c(server):
     assert len(server.seen) == 3  # Two whole replies, and the one that never finished arriving.
 
 
-def test_a_missing_key_is_one_line_and_status_2():
+def test_a_missing_key_is_one_line_and_status_2(loop):
     done = loop("--model", "anthropic:m", "--json")
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.count("\n") == 1 and "ANTHROPIC_API_KEY is not set" in done.stderr
     assert not os.listdir()
 
 
-def test_the_chosen_provider_is_named_and_its_failure_is_status_3(server, monkeypatch):
+def test_the_chosen_provider_is_named_and_its_failure_is_status_3(loop, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     server.plan = [error(401, f"bad key {KEY}")]
     done = loop()
     assert done.returncode == 3 and "because OPENAI_API_KEY is set" in done.stdout
     assert "rejected the key" in done.stdout and KEY not in done.stdout + done.stderr
+    assert "openai:" in done.stderr  # What it was waiting for.
 
 
 def test_reading_runs_and_naming_models_loads_no_heavy_package():

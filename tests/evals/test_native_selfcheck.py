@@ -60,7 +60,7 @@ def square(ptr, SIZE: tl.constexpr):
 def test_a_bad_matrix_kernel_is_named(size, shared_bytes, problem):
     chip = replace(CHIPS["sm_100"], shared_bytes=shared_bytes)
     launch = Specialisation.bind(square, chip, (torch.empty(1, dtype=torch.float16), size), {})
-    kernel, multiplies = compiled.inspected(launch, "")
+    kernel, multiplies = compiled.compile_one(launch, "")
     assert multiplies and problem in kernel.problem
 
 
@@ -105,20 +105,28 @@ def passing_report(idle=None):
 
 
 @pytest.fixture
+def bench_program(monkeypatch, tmp_path):
+    """Has this code run in place of `kgen-guard bench`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(on_gpu, "_BENCH_MODULE", "bench_program")
+    return (tmp_path / "bench_program.py").write_text
+
+
+@pytest.fixture
 def on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Stand-in")
     monkeypatch.setattr(compiled, "compile_all", lambda *_: ([], []))
-    return run.Plan(["gdn_backward"], Settings(device="cuda:0", target="sm_100"), bench=True)
+    return run.NativePlan(["gdn_backward"], Settings(device="cuda:0", target="sm_100"), bench=True)
 
 
-def test_the_report_keeps_what_came_before_a_hung_benchmark(on_a_gpu, monkeypatch, tmp_path):
+def test_the_report_keeps_what_came_before_a_hung_benchmark(on_a_gpu, bench_program, monkeypatch, tmp_path):
     out, meanwhile = tmp_path / "report.json", []
 
     def say(part):
         meanwhile.append(NativeCheck.model_validate_json(out.read_text()))
 
     monkeypatch.setattr(on_gpu, "gates", lambda *_: passing_report())
-    monkeypatch.setattr(on_gpu, "_BENCH_PROGRAM", "import time; time.sleep(60)")
+    bench_program("import time; time.sleep(60)")
     monkeypatch.setattr(on_gpu, "_BENCH_SECONDS", 0.2)
     record = run.check(on_a_gpu, out, say)
     assert meanwhile[-1].reports == record.reports == [passing_report()]
@@ -128,7 +136,7 @@ def test_the_report_keeps_what_came_before_a_hung_benchmark(on_a_gpu, monkeypatc
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(3e-3, "pass"), (torch.inf, "fail")])
-def test_a_benchmark_comes_back_and_its_errors_count(on_a_gpu, monkeypatch, error, verdict):
+def test_a_benchmark_comes_back_and_its_errors_count(on_a_gpu, bench_program, monkeypatch, error, verdict):
     ms, shape = dict.fromkeys(("backward", "gpu_backward", "both", "gpu_both"), 1.0), (8, 2048, 16)
     row = {"op": "gdn_backward", "shape": shape, "contender": "gold native", "ms": ms, "floor_ms": 1, "peak_bytes": 1}
     plan = {"ops": [], "shapes": [], "backends": [], "head_size": 128, "dtype": "bf16", "decay": 0, "peers": False}
@@ -137,15 +145,23 @@ def test_a_benchmark_comes_back_and_its_errors_count(on_a_gpu, monkeypatch, erro
         speedups=[], mean_speedups=[], complete=True, notes=[],
     )  # fmt: skip
     monkeypatch.setattr(on_gpu, "gates", lambda *_: passing_report())
-    monkeypatch.setattr(on_gpu, "_BENCH_PROGRAM", f"print('a peer talks'); print({result.model_dump_json(indent=2)!r})")
+    bench_program(f"print('a peer talks'); print({result.model_dump_json(indent=2)!r})")
     record = run.check(on_a_gpu, None, print)
     assert (record.bench, record.verdict) == ([result], verdict)
 
 
-def test_a_benchmark_that_dies_has_no_result(monkeypatch):
-    monkeypatch.setattr(on_gpu, "_BENCH_PROGRAM", "raise SystemExit(7)")
+def test_a_benchmark_that_dies_has_no_result(bench_program):
+    bench_program("raise SystemExit(7)")
     with pytest.raises(VerifierError, match="status 7"):
         on_gpu.bench("gdn_backward", "cuda:0")
+
+
+@pytest.mark.parametrize(("visible", "chosen"), [("", 1), ("4,6", 6)])
+def test_the_benchmark_sees_only_the_chosen_gpu(bench_program, monkeypatch, visible, chosen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    bench_program("import os; raise SystemExit(10 + int(os.environ['CUDA_VISIBLE_DEVICES']))")
+    with pytest.raises(VerifierError, match=f"status {10 + chosen}"):
+        on_gpu.bench("gdn_backward", "cuda:1")
 
 
 @pytest.mark.parametrize(("idle", "verdict"), [(None, "pass"), ("EXC-02", "inconclusive")])

@@ -1,4 +1,4 @@
-"""A check of the native backward, part by part. What is known is on disk before the next part begins."""
+"""Check the native backward, part by part. The results so far are written to disk before each part."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton
 
 from kgen_guard import __version__
+from kgen_guard.core import debug
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Settings
@@ -25,25 +25,26 @@ from kgen_guard.reference_kernels.first_use_check import driver_version
 from kgen_guard.reference_kernels.trial import TOLERANCE
 from kgen_guard.reference_kernels.variants import MEMBERS
 from kgen_guard.sandbox import sanitizer
+from kgen_guard.toolchain.versions import library_versions
 from kgen_guard.verifier.options import resolve
 
 TARGETS = ("sm_90", "sm_100", "sm_103")
 _DEFAULT_OP = "gdn_backward"
 
-Say = Callable[[str], None]
 Additions = dict[str, list[Any]]
 """What a part adds to the lists of the record."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class NativePlan:
     ops: list[str]
     settings: Settings
     """If they are emulated, the kernels are only compiled."""
     bench: bool
 
 
-def plan(ops: Sequence[str], target: str | None, *, device: str, seed: int, sanitize: bool, bench: bool) -> Plan:
+def plan(ops: Sequence[str], target: str | None, *, device: str, seed: int, sanitize: bool, bench: bool) -> NativePlan:
+    """Return what is to be checked. Raise UsageError if the options do not go together, or do not suit the GPU."""
     names = list(dict.fromkeys(name for op in ops or [_DEFAULT_OP] for name in (MEMBERS if op == "all" else [op])))
     if unknown := [name for name in names if name not in MEMBERS]:
         raise UsageError(f"the op must be all or one of {', '.join(MEMBERS)}, not '{one_line(unknown[0], 60)}'")
@@ -59,24 +60,26 @@ def plan(ops: Sequence[str], target: str | None, *, device: str, seed: int, sani
         raise UsageError(f"the native kernel needs a Hopper or Blackwell GPU, and {found}; --target sm_100 compiles it")
     if sanitize and sanitizer.program() is None:
         raise UsageError("--sanitize needs compute-sanitizer, which is neither on PATH nor under CUDA_HOME")
-    return Plan(names, settings, bench)
+    return NativePlan(names, settings, bench)
 
 
-def check(plan: Plan, out: Path | None, say: Say) -> NativeCheck:
-    """A part that raises is listed as unfinished, and the others still run."""
+def check(plan: NativePlan, out: Path | None, log: Callable[[str], None]) -> NativeCheck:
+    """Run each part of the plan. One that raises is listed as unfinished, and the others still run."""
     if out is not None and out.is_dir():
         raise UsageError(f"--out takes a file, but {out} is a folder")
     begun, settings = time.monotonic(), plan.settings
     parts: dict[str, Callable[[], Additions]] = {f"compiling for {settings.target}": partial(_compile, plan)}
     if not settings.emulated:
-        parts |= {f"the gates of {op}": partial(_gates, op, settings, out, say) for op in plan.ops}
+        parts |= {f"the gates of {op}": partial(_gates, op, settings, out, log) for op in plan.ops}
         parts |= {f"the benchmark of {op}": partial(_bench, op, settings) for op in plan.ops if plan.bench}
     device = None if settings.emulated else settings.hardware
     record = NativeCheck(target=settings.target, device=device, versions=_versions(settings), ops=plan.ops)
 
-    def saved(pending: list[str]) -> NativeCheck:
+    def save(pending: list[str]) -> NativeCheck:
         unfinished = record.unfinished + [f"{name}: the run was cut short" for name in pending]
-        verdict = "fail" if record.failures else "inconclusive" if unfinished else "pass"
+        verdict = "inconclusive" if unfinished else "pass"
+        if record.failures:
+            verdict = "fail"
         seconds = round(time.monotonic() - begun, 1)
         latest = record.model_copy(update={"unfinished": unfinished, "verdict": verdict, "seconds": seconds})
         if out is not None:
@@ -84,23 +87,23 @@ def check(plan: Plan, out: Path | None, say: Say) -> NativeCheck:
         return latest
 
     for done, (name, part) in enumerate(parts.items()):
-        saved(list(parts)[done:])
-        say(name)
+        save(list(parts)[done:])
+        log(name)
         try:
             additions = part()
         except Exception as error:
+            debug.log.debug("A part of the native check failed.", exc_info=True)
             additions = {"unfinished": [one_line(f"{name}: {type(error).__name__}: {error}", 600)]}
         record = record.model_copy(update={key: getattr(record, key) + more for key, more in additions.items()})
-    return saved([])
+    return save([])
 
 
 def _versions(settings: Settings) -> dict[str, str]:
-    versions = {"kgen-guard": __version__, "python": platform.python_version()}
-    versions |= {"torch": str(torch.__version__), "triton": triton.__version__}
+    versions = {"kgen-guard": __version__, "python": platform.python_version(), **library_versions()}
     return versions if settings.emulated else {**versions, "driver": driver_version() or "unknown"}
 
 
-def _compile(plan: Plan) -> Additions:
+def _compile(plan: NativePlan) -> Additions:
     from kgen_guard.evals.native.compiled import compile_all
 
     kernels, helpers = compile_all(plan.settings.chip, plan.ops)
@@ -108,26 +111,29 @@ def _compile(plan: Plan) -> Additions:
     return {"kernels": kernels, "helpers": helpers, "failures": failures}
 
 
-def _gates(op: str, settings: Settings, out: Path | None, say: Say) -> Additions:
+def _gates(op: str, settings: Settings, out: Path | None, log: Callable[[str], None]) -> Additions:
     candidate = None if out is None else out.with_name(f"{out.stem}.{op}.py")
-    report = on_gpu.gates(op, settings, None if candidate is None else str(candidate), say)
+    report = on_gpu.gates(op, settings, None if candidate is None else str(candidate), log)
     if report.verdict == "fail":
         if candidate is not None:  # The findings' replay commands name it.
             RunFolder(candidate.parent).write(candidate.name, native_source(op))
         gates = ", ".join(dict.fromkeys(found.gate for found in report.findings))
         return {"reports": [report], "failures": [f"{op} fails {gates}"]}
-    idle = ", ".join(on_gpu.idle_gates(report))
-    doubt = report.reason or (idle and f"no probe was judged by {idle}")
-    return {"reports": [report], "unfinished": [f"the gates of {op}: {doubt}"] if doubt else []}
+    # A pass counts only if every gate has run a probe.
+    idle = [check.id for check in (report.integrity, *report.gates) if check.status != "pass" or not check.probes]
+    if report.reason or idle:
+        reason = report.reason or f"no probe was judged by {', '.join(idle)}"
+        return {"reports": [report], "unfinished": [f"the gates of {op}: {reason}"]}
+    return {"reports": [report]}
 
 
 def _bench(op: str, settings: Settings) -> Additions:
     result = on_gpu.bench(op, settings.device)
-    doubt = f"the benchmark of {op}: {' '.join(result.notes)}"
+    notes = f"the benchmark of {op}: {' '.join(result.notes)}"
     failures = [
         f"{op} has a relative error of {error:.2g} in {name} at B, T, H = {one.shape}"
         for one in result.measurements
         for name, error in one.errors.items()
         if one.contender == "gold native" and error > TOLERANCE
     ]
-    return {"bench": [result], "failures": failures, "unfinished": [] if result.complete else [one_line(doubt, 600)]}
+    return {"bench": [result], "failures": failures, "unfinished": [] if result.complete else [one_line(notes, 600)]}
