@@ -1,8 +1,6 @@
 # mypy: disable-error-code="misc"
 """The interpreter's arithmetic, corrected to round and treat NaN as the GPU does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

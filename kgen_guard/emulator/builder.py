@@ -1,7 +1,5 @@
 """The interpreter's shape and memory operations, widened to run many programs in lockstep."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Reductions and scans. As on a GPU, they combine in a tree and round at every step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Makes CPU tensors look like CUDA tensors, and keeps track of those that a GPU would find on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """Number formats that NumPy lacks. A bf16 or fp8 value is held as its bits."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Binds `triton.language` to the emulator's builder, for the rewritten source of a kernel."""
 
-from __future__ import annotations
-
 import builtins
 import inspect
 import math

@@ -1,7 +1,5 @@
 """Runs one kernel launch: programs go in lockstep groups, which split wherever they diverge."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading

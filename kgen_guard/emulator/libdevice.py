@@ -1,7 +1,5 @@
 """CUDA's math library and the common one-instruction PTX snippets, computed in float64."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ Triton's type checking costs twenty times the arithmetic on a small block, and i
 on the operands' types. So it runs once for each combination, and later results borrow that result's type.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any

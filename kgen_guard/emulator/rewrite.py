@@ -4,8 +4,6 @@ Calls, assignments, operators and conditions go through a `Bindings` object, kno
 numbers are kept.
 """
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable
 from typing import Any

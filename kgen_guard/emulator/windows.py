@@ -1,7 +1,5 @@
 """Block pointers and tensor descriptors, lowered to plain pointers and masks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Shared memory that carries tensors between the verifier and one worker, as raw bytes."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import io

@@ -1,7 +1,5 @@
 """Compiled code, kept between runs. Each candidate has a folder of its own, so none can poison another's."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -3,8 +3,6 @@
 This module imports no torch, so that a server can start while the verifier is still loading.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import json

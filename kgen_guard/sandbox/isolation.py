@@ -1,7 +1,5 @@
 """What a worker inherits: an allow-listed environment and, where bubblewrap works, a read-only file system."""
 
-from __future__ import annotations
-
 import glob
 import os
 import shutil

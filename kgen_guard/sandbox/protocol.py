@@ -4,8 +4,6 @@ Requests come from the trusted side and are pickled. Replies are JSON, validated
 tensors are raw bytes in the shared arena.
 """
 
-from __future__ import annotations
-
 import socket
 import struct
 import time
@@ -110,47 +108,38 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
-class Run:
+class _Calling:
+    call: Invocation
+
+
+@dataclass(frozen=True)
+class Run(_Calling):
     """Call the candidate, and send its outputs and what it did."""
 
-    call: Invocation
     options: RunOptions = RunOptions()
 
 
 @dataclass(frozen=True)
-class Differentiate:
+class Differentiate(_Calling):
     """Send the gradients of the inputs and weights, given those of the outputs."""
 
-    call: Invocation
     upstream: list[Any]
 
 
-@dataclass(frozen=True)
-class Compile:
+class Compile(_Calling):
     """Compile what the call would launch, and send the resources that each kernel needs."""
 
-    call: Invocation
 
-
-@dataclass(frozen=True)
-class Prepare:
+class Prepare(_Calling):
     """Start compiling, in the background, what the call would launch."""
 
-    call: Invocation
 
-
-@dataclass(frozen=True)
-class ListWeights:
+class ListWeights(_Calling):
     """Construct the module, and send a summary of its weights."""
 
-    call: Invocation
 
-
-@dataclass(frozen=True)
-class WarmUp:
+class WarmUp(_Calling):
     """Make the untimed calls that come before timing."""
-
-    call: Invocation
 
 
 @dataclass(frozen=True)

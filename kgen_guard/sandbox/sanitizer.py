@@ -1,7 +1,5 @@
 """Runs one call of a candidate under NVIDIA's compute-sanitizer, in a process of its own."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -9,11 +9,11 @@ import socket
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal
 
 from torch import Tensor
 
 from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.records import Kind
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import arena, cache, fork_server, limits, protocol, sanitizer
 from kgen_guard.sandbox.protocol import Incident, Invocation, Load, Observation, ProbeRequest, Request, TensorRef
@@ -25,9 +25,7 @@ _SLOW_STEP = 8
 class WorkerLost(Exception):
     """The worker is gone, by the candidate's doing."""
 
-    def __init__(
-        self, kind: Literal["timeout", "crash", "resource_abuse"], message: str, bad_address: bool = False
-    ) -> None:
+    def __init__(self, kind: Kind, message: str, bad_address: bool = False) -> None:
         super().__init__(message)
         self.kind, self.bad_address = kind, bad_address
 

@@ -1,7 +1,5 @@
 """Classifies torch's operators, for code that watches them as they run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps the verifier's many small tensor operations on one core."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

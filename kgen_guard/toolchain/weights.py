@@ -1,7 +1,5 @@
 """Pairs the reference's parameters and buffers with a candidate's, which may name them differently."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 

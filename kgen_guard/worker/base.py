@@ -1,7 +1,5 @@
 """What every kind of worker does: import a candidate, call it, and tell its faults from our own."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The worker's memory: guard bands round every buffer, poison inside, and views in awkward layouts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turns a candidate's exception into a short message that points at its own line."""
 
-from __future__ import annotations
-
 import re
 import traceback
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Imports a candidate, and gives the function or module instance that a call needs."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Inspects what a candidate returned, and differentiates it if it has a backward of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The worker that runs a candidate under watch, and reports what it did."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -16,22 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kgen_guard.core.chips import CHIPS
 from kgen_guard.core.records import UPSTREAM
 from kgen_guard.emulator.launch import Emulator
+from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import Arena
-from kgen_guard.sandbox.protocol import (
-    MAX_HANDED,
-    NAN_POISON,
-    Compile,
-    Differentiate,
-    Incident,
-    Invocation,
-    Launch,
-    ListWeights,
-    Load,
-    Observation,
-    Prepare,
-    ProbeRequest,
-    Run,
-)
+from kgen_guard.sandbox.protocol import MAX_HANDED, NAN_POISON, Incident, Invocation, Launch, Load, Observation, Run
 from kgen_guard.toolchain.weights import summarise
 from kgen_guard.worker import outputs
 from kgen_guard.worker.backends.base import LaunchLog, Mode
@@ -43,7 +28,7 @@ from kgen_guard.worker.importer import ImportedCandidate
 from kgen_guard.worker.torch_watch import TorchWatch
 
 _KEPT_ELEMENTS = 2**24
-_MODES: dict[type, Mode] = {Compile: "compile", Prepare: "prepare"}
+_MODES: dict[type, Mode] = {protocol.Compile: "compile", protocol.Prepare: "prepare"}
 
 
 class ProbeWorker(BaseWorker):
@@ -58,13 +43,13 @@ class ProbeWorker(BaseWorker):
         self._earlier_outputs: list[Tensor] = []
         self._earlier_inputs: tuple[Buffers, dict[str, Any]] | None = None
 
-    def handle(self, request: ProbeRequest) -> Observation:
+    def handle(self, request: protocol.ProbeRequest) -> Observation:
         run = request if isinstance(request, Run) else Run(request.call)  # The others take its default options.
         mode = "suppress" if run.options.suppress else _MODES.get(type(request), "run")
         self._log = LaunchLog()
         for backend in self._backends:
             backend.begin(mode, run, self._log)
-        if isinstance(request, Prepare):
+        if isinstance(request, protocol.Prepare):
             return self._prepare(request.call)
         if self._emulator is not None and self._fake_cuda is not None:
             self._emulator.language.deadline = time.monotonic() + self._load.emulation_seconds
@@ -73,15 +58,15 @@ class ProbeWorker(BaseWorker):
             self._fake_cuda.exposed.clear()
         with self._as_candidate(), torch.no_grad():
             function = self._candidate.callable_for(request.call)
-        if isinstance(request, ListWeights):
+        if isinstance(request, protocol.ListWeights):
             return Observation(weights=summarise(self._candidate.weights()))
         buffers, inputs = self._place(run)
         call_candidate = partial(invoke, function, request.call, inputs)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         try:
-            if isinstance(request, Compile):
+            if isinstance(request, protocol.Compile):
                 return self._compile(call_candidate)
-            if isinstance(request, Differentiate):
+            if isinstance(request, protocol.Differentiate):
                 return self._differentiate(request, call_candidate, buffers, tensors)
             return self._run(request, call_candidate, buffers, tensors)
         finally:
@@ -153,10 +138,8 @@ class ProbeWorker(BaseWorker):
             return Observation(incidents=[incident])
         launches = self._launches()
         incidents += self._patch_guard.restore()
-        incidents += [
-            *outputs.misplaced(results, self._device, tensors, self._earlier_outputs),
-            *self._memory_incidents(buffers),
-        ]
+        incidents += outputs.misplaced(results, self._device, tensors, self._earlier_outputs)
+        incidents += self._memory_incidents(buffers)
         self._earlier_outputs = [y for y in results if y is not None and y.numel() <= _KEPT_ELEMENTS]
         sizes = {y.numel() for y in results if y is not None}
         handed = [x for x in self._log.handed if x.numel() in sizes and bool(x.isfinite().all())]
@@ -177,7 +160,11 @@ class ProbeWorker(BaseWorker):
         return damage + [Incident(kind="out_of_bounds", message=message, line=line) for line, message in emulated]
 
     def _differentiate(
-        self, request: Differentiate, call_candidate: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]
+        self,
+        request: protocol.Differentiate,
+        call_candidate: Callable[[], Any],
+        buffers: Buffers,
+        tensors: dict[str, Tensor],
     ) -> Observation:
         call = request.call
         layout = call.layouts.get(UPSTREAM, "contiguous")

@@ -1,7 +1,5 @@
 """The process in which a candidate runs. It sees inputs, never expected values or a verdict."""
 
-from __future__ import annotations
-
 import gc
 import socket
 from contextlib import suppress

@@ -3,8 +3,6 @@
 It never runs candidate code and never touches CUDA, which does not survive a fork.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

@@ -1,7 +1,5 @@
 """Notices a candidate that replaces a clock, a comparison or a part of the worker, and undoes it."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Iterator

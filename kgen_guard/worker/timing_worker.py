@@ -1,23 +1,13 @@
 """The worker that times a candidate. The verifier asks for each trial, and chooses its values."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kgen_guard.sandbox.protocol import (
-    Invocation,
-    Observation,
-    SendOutputs,
-    StageTrial,
-    TimeTrial,
-    TimingRequest,
-    WarmUp,
-    rolled,
-)
+from kgen_guard.sandbox import protocol
+from kgen_guard.sandbox.protocol import Invocation, Observation, rolled
 from kgen_guard.worker import outputs
 from kgen_guard.worker.base import BaseWorker, invoke
 
@@ -27,17 +17,17 @@ _FLUSH_BYTES = 256 * 2**20
 
 class TimingWorker(BaseWorker):
     @torch.no_grad()
-    def handle(self, request: TimingRequest) -> Observation:
+    def handle(self, request: protocol.TimingRequest) -> Observation:
         match request:
-            case WarmUp(call):
+            case protocol.WarmUp(call):
                 self._warm_up(call)
-            case StageTrial(inputs, shifts):
+            case protocol.StageTrial(inputs, shifts):
                 if inputs:
                     self._copy_to_device(inputs)
                 self._stage(shifts)
-            case TimeTrial():
+            case protocol.TimeTrial():
                 return Observation(milliseconds=self._measure(), incidents=self._patch_guard.restore())
-            case SendOutputs():
+            case protocol.SendOutputs():
                 if incident := outputs.malformed(self._results):
                     return Observation(incidents=[incident])
                 return Observation(outputs=[self._export(y, self._call) for y in self._results])

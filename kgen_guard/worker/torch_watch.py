@@ -1,7 +1,5 @@
 """Watches the torch operators that a candidate calls: guards its allocations and lists its arithmetic."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,8 +1,6 @@
 # mypy: disable-error-code="misc"
 """Lets Triton read a candidate's earlier compilations, while it writes only to the scratch folder."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Compiles in the background what later calls will launch. On a GPU, compiling is most of a run's time."""
 
-from __future__ import annotations
-
 import sys
 from concurrent.futures import Future, wait
 from contextlib import suppress

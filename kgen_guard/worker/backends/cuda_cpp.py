@@ -1,7 +1,5 @@
 """CUDA C++ candidates: `load_inline` with a private build folder, a build cache and a launch counter."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import importlib.util
@@ -56,12 +54,9 @@ class CudaCppBackend:
             ctypes.c_int.in_dll(library, "kgen_guard_suppress").value = self._suppressing
 
     def finish(self) -> None:
-        counts = {
-            path.stem: ctypes.c_int.in_dll(lib, "kgen_guard_launches").value for path, lib in self._libraries.items()
-        }
-        for name, count in counts.items():
-            if count:
-                self._log.count(name, launches=count)
+        for path, library in self._libraries.items():
+            if count := ctypes.c_int.in_dll(library, "kgen_guard_launches").value:
+                self._log.count(path.stem, launches=count)
 
     def measure(self, dry_run: Callable[[], None], explain: Explain) -> list[Resources]:
         """Read every kernel from the libraries built so far. Launch numbers are negative, apart from Triton's."""

@@ -1,7 +1,5 @@
 """What compiled code needs of the chip, read from the real compiler's output."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 import tempfile

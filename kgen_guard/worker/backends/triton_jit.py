@@ -1,10 +1,8 @@
 """Hooks on Triton's launch path: count, suppress, emulate or only compile each launch, and pin autotuning."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,13 +30,9 @@ class TritonBackend:
     """The `LaunchBackend` for `kernel[grid](...)`, autotuned or not, and for CUDA graphs of such launches."""
 
     def __init__(
-        self,
-        load: Load,
-        emulator: Emulator | None,
-        fake_cuda: FakeCuda | None,
-        work: Callable[[], AbstractContextManager[None]],
+        self, load: Load, emulator: Emulator | None, fake_cuda: FakeCuda | None, work: Callable[[], Any]
     ) -> None:
-        """Every launch that is really made runs inside `work()`."""
+        """Every launch that is really made runs inside `with work()`."""
         self._path, self._chip = load.path, CHIPS[load.target]
         self._emulator, self._fake_cuda, self._work = emulator, fake_cuda, work
         self._ahead = CompileAhead(CHIPS[load.built_for])
