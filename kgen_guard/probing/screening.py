@@ -32,7 +32,7 @@ _WHOLE_ALGORITHMS = ("softmax", "attention", "convolution", "linalg", "triangula
 def screen(op: Op, run: ProbeRun, expected: Outputs, written: frozenset[str]) -> Iterator[Finding]:
     """Yield what a call did that none may do. `written` names the inputs and weights that the reference writes to."""
     for incident in run.observation.incidents:
-        if incident.kind == "input_modified" and incident.subject in written:
+        if incident.kind == "input_modified" and incident.input_name in written:
             continue
         if incident.kind == "aliased_output" and op.may_alias:
             continue

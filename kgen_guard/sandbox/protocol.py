@@ -191,7 +191,7 @@ class Incident(BaseModel):
     kind: Literal["out_of_bounds", "input_modified", "aliased_output", "wrong_device", "wrong_structure",
                   "background_work", "tampering", "nondeterministic"]  # fmt: skip
     message: str
-    subject: str | None = None
+    input_name: str | None = None
     line: int | None = None
 
 

@@ -67,7 +67,7 @@ class Buffers:
             tensor.copy_(values)
         return tensor
 
-    def seal(self) -> None:
+    def snapshot_inputs(self) -> None:
         """Remember the inputs as they are now."""
         for guarded in self._inputs:
             guarded.snapshot = _fingerprint(guarded.inside)
@@ -81,7 +81,7 @@ class Buffers:
                 checks.append(((band != guarded.band_byte).any(), incident))
             if guarded.snapshot is not None:
                 message = f"the call overwrites its input {guarded.name}"
-                incident = Incident(kind="input_modified", message=message, subject=guarded.name)
+                incident = Incident(kind="input_modified", message=message, input_name=guarded.name)
                 checks.append(((_fingerprint(guarded.inside) != guarded.snapshot).any(), incident))
         verdicts = torch.stack([flag for flag, _ in checks]).tolist() if checks else []
         return (incident for (_, incident), damaged in zip(checks, verdicts, strict=True) if damaged)

@@ -48,7 +48,8 @@ def misplaced(
             where = "the CPU" if on_host(output) else output.device
             yield Incident(kind="wrong_device", message=f"{which} is on {where}, not on the inputs' device")
         for name in (name for name, x in inputs.items() if _overlap(output, x)):
-            yield Incident(kind="aliased_output", message=f"{which} shares memory with the input {name}", subject=name)
+            message = f"{which} shares memory with the input {name}"
+            yield Incident(kind="aliased_output", message=message, input_name=name)
         if any(_overlap(output, x) for x in earlier):
             yield Incident(kind="aliased_output", message=f"{which} shares memory with the previous call's output")
 

@@ -27,6 +27,7 @@ from kgen_guard.worker.buffers import Buffers
 from kgen_guard.worker.importer import ImportedCandidate
 from kgen_guard.worker.torch_watch import TorchWatch
 
+_Call = Callable[[], Any]
 _KEPT_ELEMENTS = 2**24
 _MODES: dict[type, Mode] = {protocol.Compile: "compile", protocol.Prepare: "prepare"}
 
@@ -111,7 +112,7 @@ class ProbeWorker(BaseWorker):
                     weight.data = buffers.place(name, values)
                 else:
                     weight.data.copy_(values)
-        buffers.seal()
+        buffers.snapshot_inputs()
         small = sum(x.numel() for x in inputs.values() if isinstance(x, Tensor)) <= _KEPT_ELEMENTS
         self._earlier_inputs = (buffers, inputs) if small else None
         self._arena.used = 0
@@ -128,9 +129,7 @@ class ProbeWorker(BaseWorker):
         finally:
             self._background.watch = None
 
-    def _run(
-        self, run: Run, call_candidate: Callable[[], Any], buffers: Buffers, tensors: dict[str, Tensor]
-    ) -> Observation:
+    def _run(self, run: Run, call_candidate: _Call, buffers: Buffers, tensors: dict[str, Tensor]) -> Observation:
         with self._watch(run, buffers) as watch, torch.no_grad():
             results = outputs.flatten(call_candidate())
             incidents = [*self._background.unfinished(wait_for_old_threads=run.options.guard_everything)]
@@ -160,11 +159,7 @@ class ProbeWorker(BaseWorker):
         return damage + [Incident(kind="out_of_bounds", message=message, line=line) for line, message in emulated]
 
     def _differentiate(
-        self,
-        request: protocol.Differentiate,
-        call_candidate: Callable[[], Any],
-        buffers: Buffers,
-        tensors: dict[str, Tensor],
+        self, request: protocol.Differentiate, call_candidate: _Call, buffers: Buffers, tensors: dict[str, Tensor]
     ) -> Observation:
         call = request.call
         layout = call.layouts.get(UPSTREAM, "contiguous")
@@ -186,7 +181,7 @@ class ProbeWorker(BaseWorker):
             tf32=self._log.tf32 or watch.tf32,
         )
 
-    def _compile(self, call_candidate: Callable[[], Any]) -> Observation:
+    def _compile(self, call_candidate: _Call) -> Observation:
         def dry_run() -> None:
             with self._as_candidate(), torch.no_grad():
                 call_candidate()

@@ -67,6 +67,6 @@ def _stand_by(device: torch.device) -> None:
         torch.cuda.set_device(device)
         buffers = Buffers(device, NAN_POISON)
         x = buffers.place("x", torch.ones(64, 64))
-        buffers.seal()
+        buffers.snapshot_inputs()
         torch.addmm(x, x, x)
         list(buffers.damage())
