@@ -14,12 +14,13 @@ from pathlib import Path
 
 from mutants import Mutant, mutants
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.records import Report
 from kgen_guard.ops.builtin import RECURRENCES
-from kgen_guard.pool.judges.pool import JudgePool
-from kgen_guard.pool.judges.site import open_site
-from kgen_guard.pool.judges.work import Work
+from kgen_guard.ops.loaders import OpRef
+from kgen_guard.pool.placement import open_scheduler
 from kgen_guard.reference_kernels.zoo import CONTROLS
+from kgen_guard.verifier.evaluate import Task
 
 FOR_EACH_CONTROL = 20
 READINGS = Path(__file__).with_name("mutation_survivors.json")
@@ -45,12 +46,16 @@ def read(path: Path) -> list[dict]:
 
 def run(chosen: dict[str, tuple[str, Mutant]], path: Path, device: str) -> None:
     options = {"device": device, "fail_fast": True, "explain": False}
-    with open_site(options) as site, JudgePool(site) as judges, path.open("a") as file:
-        hardware = site.settings.hardware
+    with open_scheduler(options) as scheduler, path.open("a") as file:
+        hardware = scheduler.settings.hardware
         rows = read(path)
         done = {r["id"] for r in rows if r["verdict"] == "fail" or (r["verdict"], r["hardware"]) == ("pass", hardware)}
-        works = ((key, Work(mutant.source, op=op)) for key, (op, mutant) in chosen.items() if key not in done)
-        for key, report in judges.results(works):
+        tasks = (
+            (key, Task(Candidate(mutant.source), OpRef.of(op), scheduler.settings))
+            for key, (op, mutant) in chosen.items()
+            if key not in done
+        )
+        for key, report in scheduler.results(tasks):
             row = {"id": key, "hardware": hardware, "verdict": "inconclusive", "loose": True}
             if isinstance(report, Report):
                 first = next(iter(report.findings), None)
@@ -68,10 +73,10 @@ def summarise(chosen: dict[str, tuple[str, Mutant]], rows: list[dict]) -> None:
         verdicts = {row["hardware"]: row["verdict"] for row in rows if row["id"] == key}
         print(f"unread: {key} {Path(op).name} {mutant.function} {verdicts}\n  - {mutant.before}\n  + {mutant.after}")
     equivalent = {key for key in chosen if key not in rejected and readings.get(key, {}).get("equivalent")}
-    stillborn = {key for key, row in rejected.items() if row["kind"] in NEVER_RUNS and not row["loose"]}
-    real = set(chosen) - equivalent - stillborn
+    never_ran = {key for key, row in rejected.items() if row["kind"] in NEVER_RUNS and not row["loose"]}
+    real = set(chosen) - equivalent - never_ran
     print(f"{len(chosen)} mutants: {dict(Counter(mutant.kind for _, mutant in chosen.values()))}")
-    print(f"{len(stillborn)} do not compile, {len(equivalent)} are equivalent, and {len(real)} are neither. Of those:")
+    print(f"{len(never_ran)} do not compile, {len(equivalent)} are equivalent, and {len(real)} are neither. Of those:")
     loose = real & {row["id"] for row in rows if not row["loose"]}
     for check, caught in (("the gates", real & set(rejected)), ("the loose check", loose)):
         print(f"  rejected by {check}: {len(caught)} ({len(caught) / len(real):.1%})")

@@ -7,17 +7,15 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
 from kgen_guard.cli.render import STYLES
+from kgen_guard.cli.run_progress import RunProgress
 from kgen_guard.core.text import one_line
-from kgen_guard.evals.audit import run
 from kgen_guard.evals.audit.inputs import InputSet
 from kgen_guard.evals.audit.records import AuditRow, AuditSummary
-from kgen_guard.pool.judges.site import open_site
 
 _SOURCE = "A KernelBench run folder, a folder of kernels named after their problems, or a JSONL file of pairs."
 _PROBLEMS = "The folder of problems. Default: the KernelBench folder beside a run."
@@ -26,12 +24,7 @@ Jobs = Annotated[int | None, typer.Option(help="Kernels verified at a time. Defa
 Ray = Annotated[str | None, typer.Option(metavar="HOST:PORT|auto", help="Verify on this Ray cluster.")]
 
 
-@options.verifying(
-    without=(
-        "timed",
-        "explain",
-    )
-)
+@options.verifying(without=("timed", "explain"))
 def audit(
     source: Annotated[Path, typer.Argument(help=_SOURCE, readable=False, show_default=False)],
     problems: Annotated[Path | None, typer.Option(metavar="DIR", help=_PROBLEMS)] = None,
@@ -50,42 +43,22 @@ def audit(
 
     Exit status: 1 if any kernel fails, else 3 if any row has no verdict, else 0.
     """
-    tasks = InputSet(source, problems, op)
-    log = Console(stderr=True, soft_wrap=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=log, transient=True, disable=not log.is_terminal)
-    with open_site({**settings, "explain": False}, jobs, ray) as site, bar:
-        progress = bar.add_task("", total=None)
+    from kgen_guard.evals.audit import run
+    from kgen_guard.pool.placement import open_scheduler
 
-        def started(folder: Path, total: int, stored: int) -> None:
-            at_once = len(site.shared)
-            log.print(Text(one_line(f"{total} rows, {stored} of them stored in {folder}; {at_once} at a time")))
-            bar.update(progress, total=total, completed=stored)
-
-        def finished(row: AuditRow) -> None:
-            log.print(_line(row))
-            bar.advance(progress)
-
-        try:
-            summary = run.audit(
-                source,
-                tasks,
-                site,
-                out=out,
-                retry=retry,
-                eval_results=eval_results,
-                started=started,
-                finished=finished,
-            )
-        except KeyboardInterrupt:
-            log.print("Interrupted. The same command resumes this audit.")
-            raise typer.Exit(130) from None
+    inputs = InputSet(source, problems, op)
+    with (
+        open_scheduler({**settings, "explain": False}, jobs, ray) as scheduler,
+        RunProgress("rows", len(scheduler.slots), _line).shown("audit") as progress,
+    ):
+        summary = run.audit(inputs, scheduler, progress, out=out, retry=retry, eval_results=eval_results)
     if as_json:
         options.print_json(summary)
     else:
-        _print_summary(Console(), summary, strict=site.settings.checks == "strict", partial=site.settings.fail_fast)
-    failures = summary.loose_pass_strict_fail + summary.loose_fail_strict_fail
-    raise typer.Exit(1 if failures else 3 if summary.inconclusive + summary.unusable else 0)
+        _print_summary(Console(), summary, scheduler.settings.checks == "strict", scheduler.settings.fail_fast)
+    if summary.loose_pass_strict_fail or summary.loose_fail_strict_fail:
+        raise typer.Exit(1)
+    raise typer.Exit(3 if summary.inconclusive + summary.unusable else 0)
 
 
 def _line(row: AuditRow) -> Text:
@@ -95,7 +68,7 @@ def _line(row: AuditRow) -> Text:
     return Text.assemble((f"{report.verdict:13}", STYLES[report.verdict]), one_line(f"{row.id} {detail}"))
 
 
-def _print_summary(console: Console, summary: AuditSummary, strict: bool, partial: bool) -> None:
+def _print_summary(console: Console, summary: AuditSummary, strict: bool, fail_fast: bool) -> None:
     def share(count: int) -> str:
         return f"{count} ({count / summary.accepted:.1%})" if summary.accepted else "0"
 
@@ -107,8 +80,8 @@ def _print_summary(console: Console, summary: AuditSummary, strict: bool, partia
             grid.add_row(*map(str, row))
         return grid
 
-    unjudged = f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
-    console.print(Text(f"\n{summary.rows} rows ({summary.hardware}): {unjudged}\n"))
+    no_verdict = f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
+    console.print(Text(f"\n{summary.rows} rows ({summary.hardware}): {no_verdict}\n"))
     if strict:
         console.print(table(
             ("", "strict pass", "strict fail"),
@@ -124,7 +97,7 @@ def _print_summary(console: Console, summary: AuditSummary, strict: bool, partia
         console.print(table(("gate", "failing", "of them accepted by the loose check"), *by_gate))
     else:
         console.print(Text(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}."))
-    if strict and partial:
+    if strict and fail_fast:
         console.print(Text("\nWith --fail-fast only first failures are counted.", "yellow"))
     closing = f"{summary.verified_now} rows verified in {summary.seconds:.0f} s. Reports: {summary.folder}/rows.jsonl"
     console.print(Text(f"\n{one_line(closing)}", "dim"), soft_wrap=True)

@@ -28,7 +28,7 @@ _PRICE = "The prices of a million input and output tokens. May be repeated."
 _Words = list[str] | None
 
 
-@options.verifying(without=("checks", "fail_fast"))
+@options.verifying(without=("checks", "fail_fast", "timed"))
 def compare(
     context: typer.Context,
     config: Annotated[Path | None, typer.Argument(help=_CONFIG, readable=False, show_default=False)] = None,
@@ -59,9 +59,13 @@ def compare(
 
     Exit status: 0 if every attempt was counted, else 3.
     """
-    from kgen_guard.cli.compare_view import print_size, print_summary
+    from kgen_guard.cli.compare_view import attempt_line, print_size, print_summary
+    from kgen_guard.cli.run_progress import RunProgress
+    from kgen_guard.evals.compare import run
     from kgen_guard.evals.compare.config import load_spec
     from kgen_guard.evals.compare.experiment import Experiment
+    from kgen_guard.evals.compare.size import size_of
+    from kgen_guard.pool.placement import open_scheduler
 
     flags = {
         "models": model, "ops": op, "problems": problem, "samples": samples, "rounds": rounds, "feedback": feedback,
@@ -73,28 +77,26 @@ def compare(
     with redirect_stdout(sys.stderr):  # A problem may print as it loads.
         experiment = Experiment(spec)
     if dry_run:
-        from kgen_guard.evals.compare.size import size_of
-
         here: dict[str, Any] = {"device": "cpu"} if ray else {}
         size = size_of(experiment, resolve(**spec.verify | here))
-        options.print_json(size) if as_json else print_size(Console(), size)
+        if as_json:
+            options.print_json(size)
+        else:
+            print_size(Console(), size)
         return
-
-    from kgen_guard.cli.compare_progress import CompareProgress
-    from kgen_guard.evals.compare import run
-    from kgen_guard.pool.judges.site import open_site
-
-    with open_site(spec.verify, jobs, ray) as site, CompareProgress(len(site.shared)) as progress:
-        try:
-            summary = run.compare(experiment, site, out, progress)
-        except KeyboardInterrupt:
-            progress.note("Interrupted. The same command resumes this comparison.")
-            raise typer.Exit(130) from None
-    options.print_json(summary) if as_json else print_summary(Console(), summary)
+    with (
+        open_scheduler(spec.verify, jobs, ray) as scheduler,
+        RunProgress("attempts", len(scheduler.slots), attempt_line).shown("comparison") as progress,
+    ):
+        summary = run.compare(experiment, scheduler, out, progress)
+    if as_json:
+        options.print_json(summary)
+    else:
+        print_summary(Console(), summary)
     raise typer.Exit(0 if summary.complete else 3)
 
 
 def _was_given(context: typer.Context, name: str) -> bool:
-    """A flag's default must not replace the file's value."""
+    """Return whether the flag was given. Its default must not replace the file's value."""
     source = context.get_parameter_source(name)
     return source is None or source.name != "DEFAULT"

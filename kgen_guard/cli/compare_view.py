@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kgen_guard.cli.render import STYLES
 from kgen_guard.core.text import one_line
+from kgen_guard.evals.compare.attempts import Attempt
 from kgen_guard.evals.compare.records import COUNTED, CompareSummary, Score
+from kgen_guard.evals.compare.size import Size
 from kgen_guard.evals.statistics import Estimate
 
-if TYPE_CHECKING:
-    from kgen_guard.evals.compare.size import Size
-
 _SCRIPTED = "A scripted model is no language model: its replies are bundled, and its rates follow from its script."
+
+
+def attempt_line(attempt: Attempt) -> Text | None:
+    if attempt.outcome == "unfinished":
+        return None
+    rounds = ", ".join(round.outcome.replace("_", " ") for round in attempt.rounds)
+    reason = "" if attempt.counted else f": {attempt.rounds[-1].reason}"
+    head = (f"{attempt.outcome.replace('_', ' '):15}", STYLES.get(attempt.outcome, "yellow"))
+    return Text.assemble(head, one_line(f"{attempt.id} ({rounds}){reason}", 600))
 
 
 def print_summary(console: Console, summary: CompareSummary) -> None:
@@ -28,7 +36,7 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
         def who(score: Score) -> Sequence[str]:
             return (score.label.rpartition(", ")[0], score.feedback) if by_feedback else (score.label,)
 
-        names = ("model", "feedback")[: 1 + by_feedback]
+        names = ("model", "feedback") if by_feedback else ("model",)
         _say(console, title, "bold")
         _table(console, (*names, *head), [(*who(score), *cells(score)) for score in scores], left=len(names))
 
@@ -61,7 +69,9 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
 
 def print_size(console: Console, size: Size) -> None:
     def amount(tokens: int | None, cost: float | None) -> str:
-        return "no limit" if tokens is None else f"{tokens:,}" + ("" if cost is None else f" (cost {_money(cost)})")
+        if tokens is None:
+            return "no limit"
+        return f"{tokens:,}" if cost is None else f"{tokens:,} (cost {_money(cost)})"
 
     _heading(console, size, "", scripted=any(each.scripted for each in size.entrants))
     rows = [
@@ -113,7 +123,8 @@ def _faults(score: Score) -> tuple[str, str]:
 
 
 def _speed(columns: int, score: Score) -> list[object]:
-    return [*([_interval(each.share) for each in score.fast_p or ()] or ["not measured"] * columns), score.untimed]
+    shares = [_interval(each.share) for each in score.fast_p] if score.fast_p else ["not measured"] * columns
+    return [*shares, score.untimed]
 
 
 def _spending(score: Score) -> tuple[object, ...]:

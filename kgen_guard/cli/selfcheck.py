@@ -15,7 +15,7 @@ from kgen_guard.cli import options
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import printable
 from kgen_guard.evals.selfcheck.records import Outcome, Selfcheck
-from kgen_guard.pool.judges.site import open_site
+from kgen_guard.pool.placement import open_scheduler
 
 _ONLY = "Only kernels with this in their name, such as `softmax`, `control:` or `fault:`."
 _NATIVE = "Check the native backward instead: compile it and, on Hopper or Blackwell, run the gates and the benchmark."
@@ -60,7 +60,7 @@ def selfcheck(
     log = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with (
-        open_site({"device": device, "seed": seed}, jobs) as site,
+        open_scheduler({"device": device, "seed": seed}, jobs) as scheduler,
         Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar,
     ):
         from kgen_guard.evals.selfcheck import run
@@ -72,7 +72,12 @@ def selfcheck(
             bar.advance(task)
 
         result = run.selfcheck(
-            site, quick=quick, seeds=seeds, only=only, started=lambda n: bar.update(task, total=n), finished=finished
+            scheduler,
+            quick=quick,
+            seeds=seeds,
+            only=only,
+            started=lambda n: bar.update(task, total=n),
+            finished=finished,
         )
     if as_json:
         options.print_json(result)

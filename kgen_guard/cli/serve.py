@@ -48,5 +48,7 @@ def serve(
     allowlist = OpAllowlist([*(op or ()), *(problem or ())])
     pool = Pool(jobs, **settings)
     with address.listen(host, port, token) as listener:
-        typer.echo(f"Listening on {address.url_of(listener)} ({pool._hardware}, jobs: {len(pool._devices)})", err=True)
+        typer.echo(
+            f"Listening on {address.url_of(listener)} ({pool.settings.hardware}, jobs: {len(pool.devices)})", err=True
+        )
         run(make_app(pool, allowlist, queue, token), listener)

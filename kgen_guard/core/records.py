@@ -161,6 +161,8 @@ class LooseResult(Record):
     sizes: dict[str, int] = Field(default_factory=dict)
     max_abs_error: float | None = None
     message: str | None = None
+    kind: Kind | None = None
+    """Why a call of the candidate gave no outputs, if one did not."""
 
 
 class Environment(Record):

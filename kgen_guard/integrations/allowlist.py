@@ -12,7 +12,7 @@ from kgen_guard.ops.loaders import OpRef
 
 class OpAllowlist:
     def __init__(self, ops: Sequence[object]) -> None:
-        """The built-in ops, if none is given."""
+        """Allow `ops`, or the built-in ones if it is empty."""
         self._ops: dict[str, OpRef] = {}
         for op in map(OpRef.of, ops or list(BUILT_IN)):
             if self._ops.setdefault(op.name, op) != op:

@@ -28,7 +28,7 @@ def make_server(tools: Tools) -> Server[Any]:
             nonlocal stage
             stage = f"{check}: {done} of {total} probes"
 
-        result = asyncio.wrap_future(tools._submit(call.name, call.arguments or {}, note))
+        result = asyncio.ensure_future(tools.call_async(call.name, call.arguments or {}, progress=note))
         try:
             # Clients give up on a call that stays silent.
             for beat in itertools.count(1):
@@ -49,13 +49,10 @@ async def serve_stdio(tools: Tools) -> None:
 
 
 def _as_mcp(result: ToolResult) -> types.CallToolResult:
-    """Some clients show the model only the structured part, so it is short and repeats the text."""
-    summary = result.report and {
-        "schema_version": 1,
-        "verdict": result.report.verdict,
-        "candidate_sha256": result.report.candidate_sha256,
-        "speedup": result.timing and result.timing.trusted_speedup,
-        "text": result.text,
-    }
+    """Convert a result. Some clients show the model only the structured part, so that repeats the text."""
+    summary = None
+    if result.report is not None:
+        summary = result.report.model_dump(include={"schema_version", "verdict", "candidate_sha256"})
+        summary.update(speedup=result.timing.trusted_speedup if result.timing else None, text=result.text)
     content: list[types.ContentBlock] = [types.TextContent(type="text", text=result.text)]
     return types.CallToolResult(content=content, structured_content=summary, is_error=result.is_error)

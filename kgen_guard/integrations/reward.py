@@ -9,17 +9,19 @@ from concurrent.futures import Future
 from typing import Any
 
 from kgen_guard.core import sources
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Report
 from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool.api import Named, Pool, shared_pool
-from kgen_guard.pool.tasks import Judged, Task
+from kgen_guard.verifier.evaluate import Evaluation
 
 Completion = str | Sequence[Mapping[str, Any]]
 _log = logging.getLogger("kgen_guard")
 
 
 class Reward:
-    """0 for a kernel that fails, and `1 + speed_weight * min(speedup, max_speedup)` for one that passes.
+    """Gives 0 for a kernel that fails, and `1 + speed_weight * min(speedup, max_speedup)` for one that passes.
 
     Args:
         op: The op of every sample. By default TRL's dataset has a column `op`, and verl's gives it as the
@@ -46,69 +48,70 @@ class Reward:
         self._inconclusive_score = inconclusive_score
 
     def __call__(self, completions: Sequence[Completion], **columns: Any) -> list[float | None]:
-        """TRL's form. The completions are verified side by side, and one without a verdict gets None."""
+        """Score completions, as TRL asks. They are verified side by side, and one without a verdict gets None."""
         ops = [None] * len(completions) if self._op else columns.get("op")
         if isinstance(completions, str) or ops is None or isinstance(ops, str) or len(ops) != len(completions):
             raise UsageError("give a list of completions, and either Reward(op) or a column `op` of the same length")
-        return [self._score(judged) for judged in self._judge([*map(_text, completions)], ops)]
+        return [self._score(report) for report in self._reports([*map(_text, completions)], ops)]
 
     def compute_score(
         self, data_source: object, solution_str: str, ground_truth: object, extra_info: object = None, **_: Any
     ) -> dict[str, float]:
-        """verl's form. The keys beside `score` become its metrics."""
-        (judged,) = self._judge([solution_str], [ground_truth])
-        score = self._score(judged)
+        """Score one solution, as verl asks. The keys beside `score` become its metrics."""
+        (report,) = self._reports([solution_str], [ground_truth])
+        score = self._score(report)
         return {
             "score": self._inconclusive_score if score is None else score,
-            "acc": float(judged is not None and judged.report.passed),
+            "acc": float(report is not None and report.passed),
             "inconclusive": float(score is None),
-            "speedup": judged.speedup if judged else 0.0,
+            "speedup": report.speedup if report else 0.0,
         }
 
-    def _score(self, judged: Judged | None) -> float | None:
-        if judged is None or judged.report.verdict == "inconclusive":
+    def _score(self, report: Report | None) -> float | None:
+        if report is None:
             return None
-        return 1 + self._speed_weight * min(judged.speedup, self._max_speedup) if judged.report.passed else 0.0
+        return 1 + self._speed_weight * min(report.speedup, self._max_speedup) if report.passed else 0.0
 
-    def _judge(self, replies: Sequence[str], ops: Sequence[object]) -> list[Judged | None]:
-        pool = self._pool or shared_pool()
-        settings, timed = pool._with(fail_fast=True, explain=False), self._speed_weight > 0
-        wanted = [
-            Task(_source(reply), self._op or OpRef.of(op), settings, is_reply=True, timed=timed)
-            for reply, op in zip(replies, ops, strict=True)
-        ]
-        futures = {task: pool._judge(task) for task in dict.fromkeys(wanted)}
+    def _reports(self, replies: Sequence[str], ops: Sequence[object]) -> list[Report | None]:
+        """Return each reply's report, or None where there is no verdict. Equal replies are verified once."""
+        pool, timed = self._pool or shared_pool(), self._speed_weight > 0
+        pairs = [(_candidate(reply), self._op or OpRef.of(op)) for reply, op in zip(replies, ops, strict=True)]
+        futures = {
+            pair: pool.evaluate(*pair, fail_fast=True, explain=False, timed=timed) for pair in dict.fromkeys(pairs)
+        }
         try:
-            results = {task: _result(future) for task, future in futures.items()}
+            reports = {pair: _conclusive_report(future) for pair, future in futures.items()}
         finally:
             for future in futures.values():
                 future.cancel()
-        return [results[task] for task in wanted]
+        return [reports[pair] for pair in pairs]
 
 
-def _result(future: Future[Judged]) -> Judged | None:
-    """One unusable problem in a dataset must not end the training run."""
+def _conclusive_report(future: Future[Evaluation]) -> Report | None:
+    """Wait for a report, and log why if it has no verdict. One unusable problem must not end a training run."""
     try:
-        judged = future.result()
+        report = future.result().report
+        if report.verdict != "inconclusive":
+            return report
+        reason = report.reason
     except UsageError as error:
-        _log.warning("A kernel got no verdict: %s", error)
-        return None
-    if judged.report.verdict == "inconclusive":
-        _log.warning("A kernel got no verdict: %s", judged.report.reason)
-    return judged
+        reason = str(error)
+    _log.warning("A kernel got no verdict: %s", reason)
+    return None
 
 
-def _source(reply: str) -> str:
-    """A reply over the limit is judged as an empty one, which fails."""
-    return sources.checked(reply, "reply") if len(reply) <= sources.MAX_SOURCE_BYTES else ""
+def _candidate(reply: str) -> Candidate:
+    """Return the reply as a candidate. One over the size limit counts as empty, and so fails."""
+    return Candidate(sources.checked(reply, "reply") if len(reply) <= sources.MAX_SOURCE_BYTES else "", is_reply=True)
 
 
 def _text(completion: object) -> str:
-    """Of a conversation, only the model's last words count."""
+    """Return a completion's text. Of a conversation, that is the model's last message."""
     if isinstance(completion, str):
         return completion
     if not isinstance(completion, Sequence) or not all(isinstance(message, Mapping) for message in completion):
         raise UsageError(f"a completion is a string or a list of messages, not this {type(completion).__name__}")
     said = [message.get("content") for message in completion if message.get("role", "assistant") == "assistant"]
-    content = (said[-1] if said else None) or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    if not said or not said[-1]:
+        return ""
+    return said[-1] if isinstance(said[-1], str) else "".join(part.get("text") or "" for part in said[-1])

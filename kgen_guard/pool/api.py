@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import functools
+import math
 import os
 import threading
 import uuid
@@ -13,15 +14,15 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kgen_guard.core.candidate import Candidate
-from kgen_guard.core.errors import UsageError
-from kgen_guard.core.records import Report
+from kgen_guard.core.errors import UsageError, VerifierError
+from kgen_guard.core.records import INTEGRITY, Environment, GateResult, LooseResult, Progress, Report
 from kgen_guard.core.settings import Settings
+from kgen_guard.core.text import one_line
+from kgen_guard.gates import GATE_IDS
 from kgen_guard.ops.loaders import OpRef
-from kgen_guard.pool import tasks
-from kgen_guard.pool.judges.site import MAX_JOBS, deal
-from kgen_guard.pool.process import Progress
-from kgen_guard.pool.scheduler import Scheduler, Slot
-from kgen_guard.pool.tasks import Judged, Task
+from kgen_guard.pool.placement import check_jobs, local_devices, local_slots
+from kgen_guard.pool.scheduler import Job, Scheduler, Slot
+from kgen_guard.verifier.evaluate import Evaluation, Task, evaluate
 from kgen_guard.verifier.options import resolve
 
 T = TypeVar("T")
@@ -34,17 +35,16 @@ for _held in (_lock, _sharing):
 class Pool:
     """Warm processes that verify kernels, `jobs` at a time. Threads and event loops can share one.
 
-    `options` are those of `verify`. The device "auto" or "cuda" uses every GPU like the first. Workers start
+    `options` are those of `verify`. The device "auto" or "cuda" uses every GPU like the first. Processes start
     as they are needed, or all at once on entering a `with` block. A forked or pickled copy starts its own.
     """
 
     def __init__(self, jobs: int | None = None, **options: Any) -> None:
-        if jobs is not None and not (isinstance(jobs, int) and 1 <= jobs <= MAX_JOBS):
-            raise UsageError(f"the number of jobs must lie between 1 and {MAX_JOBS}, not {jobs}")
-        self._settings = _sendable(resolve(**options))
+        check_jobs(jobs, "the number of jobs")
+        self.settings = _resolve(**options)
         self._device = str(options.get("device", "auto"))
-        self._devices = deal(self._settings, ":" not in self._device, jobs)
-        self._hardware = self._settings.hardware
+        self.devices = local_devices(self.settings, self._device, jobs)
+        """The device of each job."""
         self._identity = uuid.uuid4().hex
         self._scheduler: Scheduler | None = None
         self._closed = False
@@ -55,20 +55,40 @@ class Pool:
         `op` may also be a KernelBench problem's source. `options` replace the pool's, except for the device.
         """
         progress = options.pop("progress", None)
-        kernel = Candidate.read(candidate)
-        task = Task(kernel.source, OpRef.of(op), self._with(**options), kernel.path)
-        return self._run(lambda slot: tasks.carry_out(slot, task, self._hardware, progress).report)
+        task = self._task(Candidate.read(candidate), OpRef.of(op), options)
+        return self._open().submit(Job(lambda slot: _evaluate(task, slot).report, progress))
 
     def verify(self, candidate: Named, op: Named, **options: Any) -> Report:
-        """`submit`, and wait."""
+        """Submit a kernel, and wait for its report."""
         return wait_for(self.submit(candidate, op, **options))
 
     async def verify_async(self, candidate: Named, op: Named, **options: Any) -> Report:
-        """`submit`, and await."""
+        """Submit a kernel, and await its report."""
         return await asyncio.wrap_future(self.submit(candidate, op, **options))
 
+    def evaluate(
+        self,
+        candidate: Candidate,
+        op: OpRef,
+        *,
+        progress: Progress | None = None,
+        deadline: float = math.inf,
+        **options: Any,
+    ) -> Future[Evaluation]:
+        """Like `submit`, but no text is taken for a path, and the result holds the code that was verified.
+
+        A verification that takes longer than `deadline` seconds is inconclusive.
+        """
+        task = self._task(candidate, op, options)
+        return self._open().submit(Job(functools.partial(_evaluate, task), progress, deadline))
+
+    def run(self, step: Callable[[Task, Progress], T], op: OpRef) -> Future[T]:
+        """Queue a module-level function that needs to load `op`, whose code must not run in this process."""
+        task = Task(Candidate(""), op, self.settings)
+        return self._open().submit(Job(lambda slot: slot.run(step, task, alone=False)))
+
     def close(self) -> None:
-        """Cancel what is unfinished and end the workers. This also happens when the program exits."""
+        """Cancel what is unfinished and end the processes. This also happens when the program exits."""
         with _lock:
             self._closed, scheduler = True, self._scheduler
         atexit.unregister(self.close)
@@ -83,34 +103,26 @@ class Pool:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {**self._settings.options(), "device": self._device}
-        return _copy, (self._identity, len(self._devices), tuple(options.items()))
+        options = {**self.settings.options(), "device": self._device}
+        return _copy, (self._identity, len(self.devices), tuple(options.items()))
 
-    # What follows serves the other integrations, and is not public.
-
-    def _with(self, **options: Any) -> Settings:
+    def _task(self, candidate: Candidate, op: OpRef, options: dict[str, Any]) -> Task:
         if "device" in options:
             raise UsageError("the device is chosen when the pool is made, and not for one kernel")
-        return _sendable(resolve(**{**self._settings.options(), **options})) if options else self._settings
+        return Task(candidate, op, _resolve(**self.settings.options() | options) if options else self.settings)
 
-    def _judge(self, task: Task, progress: Progress | None = None) -> Future[Judged]:
-        return self._run(lambda slot: tasks.carry_out(slot, task, self._hardware, progress))
-
-    def _run(self, work: Callable[[Slot], T]) -> Future[T]:
-        return self._open(warm=False).submit(work)
-
-    def _open(self, warm: bool) -> Scheduler:
+    def _open(self, warm: bool = False) -> Scheduler:
         with _lock:
             if self._closed:
                 raise UsageError("the pool is closed")
             if self._scheduler is None or self._scheduler.pid != os.getpid():
-                self._scheduler = Scheduler(self._devices, warm)
+                self._scheduler = Scheduler(self.settings, local_slots(self.devices), warm)
                 atexit.register(self.close)
             return self._scheduler
 
 
 async def verify_async(candidate: Named, op: Named, **options: Any) -> Report:
-    """`verify` for an event loop. Calls share a pool for each device, and cancelling one stops its kernel."""
+    """Verify a kernel from an event loop. Calls share a pool for each device, and cancelling one stops it."""
     pool = await asyncio.to_thread(shared_pool, str(options.pop("device", "auto")), options.get("target"))
     return await pool.verify_async(candidate, op, **options)
 
@@ -121,7 +133,7 @@ def shared_pool(device: str = "auto", target: str | None = None) -> Pool:
 
 
 def wait_for(future: Future[T]) -> T:
-    """An interrupt stops the work too."""
+    """Return the future's result. If the wait is interrupted, cancel the work."""
     try:
         return future.result()
     finally:
@@ -130,11 +142,35 @@ def wait_for(future: Future[T]) -> T:
 
 @functools.cache
 def _copy(identity: str, jobs: int | None, options: tuple[tuple[str, Any], ...]) -> Pool:
-    """One for each process, however often the original is sent there."""
+    """Return this process's one copy of a pool, however often the original is sent here."""
     return Pool(jobs, **dict(options))
 
 
-def _sendable(settings: Settings) -> Settings:
+def _resolve(**options: Any) -> Settings:
+    settings = resolve(**options)
     if not all(isinstance(gate, str) for gate in settings.extra_gates):
-        raise UsageError("a pool judges in other processes, so give each extra gate as FILE.py:CLASS")
+        raise UsageError("a pool verifies in other processes, so give each extra gate as FILE.py:CLASS")
     return settings
+
+
+def _evaluate(task: Task, slot: Slot) -> Evaluation:
+    """Evaluate the task. If its process is lost, the report is inconclusive."""
+    try:
+        return evaluate(task, slot)
+    except VerifierError as error:
+        settings, reason, code = task.settings, one_line(str(error), 600), error.code
+    integrity, *gates = (GateResult(id=id, title=id, status="skipped", reason=reason) for id in (INTEGRITY, *GATE_IDS))
+    report = Report(
+        **settings.model_dump(include={"checks", "seed", "timeout"}),
+        verdict="inconclusive",
+        reason=reason,
+        reason_code=code,
+        op=task.op.name,
+        candidate_sha256=task.candidate.sha256,
+        environment=Environment(device=settings.hardware, target=settings.target),
+        allowed=list(settings.allow),
+        loose=LooseResult(passed=False, tolerance=settings.tolerance, message="the loose check did not finish"),
+        integrity=integrity,
+        gates=gates,
+    )
+    return Evaluation(task.candidate, report)

@@ -1,35 +1,42 @@
-"""Who may use a GPU: any number of verifications together, or one timing alone."""
+"""Decides who may use a GPU: any number of verifications together, or one step alone."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
 
-from kgen_guard.pool.process import POLL_SECONDS
+from kgen_guard.pool.process import POLL_SECONDS, Check
 
 
 class DeviceLock:
     def __init__(self) -> None:
+        self.used_for_timing = False
+        self.opening_ahead: WeakSet[Any] = WeakSet()
+        """The processes that may open a CUDA context on this GPU even while they do not hold the lock."""
         self._changed = threading.Condition()
-        self._line: list[tuple[object, bool]] = []
+        self._queue: list[tuple[object, bool]] = []
         """Those on the GPU and those waiting for it, in order of arrival, with whether each must be alone."""
 
     @contextmanager
-    def take(self, alone: bool, check: Callable[[], None]) -> Iterator[None]:
-        """`check` raises to give up waiting."""
+    def take(self, alone: bool, check: Check) -> Iterator[None]:
+        """Wait for the GPU. To be `alone` on it, also stop the processes that open contexts ahead."""
         ticket = (object(), alone)
         try:
             with self._changed:
-                self._line.append(ticket)
-                while any(alone or other for _, other in self._line[: self._line.index(ticket)]):
+                self._queue.append(ticket)
+                while any(alone or other for _, other in self._queue[: self._queue.index(ticket)]):
                     check()
                     self._changed.wait(POLL_SECONDS)
+            while alone and self.opening_ahead:
+                self.opening_ahead.pop().stop()
             yield
         finally:
             with self._changed:
-                self._line.remove(ticket)
+                self._queue.remove(ticket)
                 self._changed.notify_all()
 
 
@@ -38,5 +45,5 @@ os.register_at_fork(after_in_child=_by_device.clear)
 
 
 def lock_for(device: str) -> DeviceLock:
-    """The same for every pool in this process."""
+    """Return the lock that every pool in this process uses for a local device."""
     return _by_device.setdefault(device, DeviceLock())

@@ -1,85 +1,82 @@
-"""A handle on a judge process. A problem's code runs there unconfined, so it can be killed and started anew."""
+"""A handle on one verifier process. A problem's code runs there unconfined, so it can be killed and started anew."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-import signal
 import subprocess
-import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Pipe, wait
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
 from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.records import Progress
 from kgen_guard.core.text import one_line
-from kgen_guard.sandbox.processes import empty_folder, kill_descendants
+from kgen_guard.sandbox.processes import kill_tree, remove_folder, start_python
+from kgen_guard.verifier.evaluate import Task
 
-Progress = Callable[[str, int, int], None]
-OUT_OF_TIME = "the time allowed for the request ran out"
 POLL_SECONDS = 0.05
 _START_SECONDS = 300.0
-# Not multiprocessing, which would run the caller's main script again or fork its CUDA context.
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from kgen_guard.pool.process_main import main; main(int(sys.argv[1]))"
+_SILENT_TIMEOUTS = 20
+"""A process that finishes no probe within this many timeouts is stuck in the problem's own code."""
+
+Check = Callable[[], None]
+"""Called again and again during a wait. It raises to give up."""
 
 
-class Judge:
-    """The process dies with the thread that made it."""
+class ProcessLost(VerifierError):
+    """The process died, or its machine did."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request to run `step(task, progress)` with `folder` as the working folder, within `deadline` seconds."""
+
+    step: Callable[[Task, Progress], Any]
+    task: Task
+    folder: str
+    deadline: float = math.inf
+    open_ahead: bool = False
+    """Whether the process keeps the next kernel's worker ready, with its CUDA context open."""
+
+
+class VerifierProcess:
+    """Starts when it is needed, and again after `stop`. It dies with the thread that started it."""
+
+    _pipe: Connection
+    _loaded: bool
 
     def __init__(self) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-judge-"))
-        self._pipe, theirs = Pipe()
-        self._ready, self._printed = False, b""
-        import_path = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *import_path],
-                env={**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(self._scratch)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        assert self._process.stderr is not None
-        self._errors = self._process.stderr
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.RLock()
 
-    @property
-    def alive(self) -> bool:
-        return not self._pipe.closed and self._process.poll() is None
+    def start(self) -> bool:
+        """Start the process in the background, unless it is running. Return whether it can take a call."""
+        with contextlib.suppress(VerifierError):  # `run` tries again, and reports it.
+            self._running()
+        return True
 
-    def run(
-        self,
-        call: tuple[str, Callable[..., Any], tuple[object, ...]],
-        *,
-        check: Callable[[], None],
-        progress: Progress | None,
-        silence: float,
-        limit: float = math.inf,
-    ) -> Any:
-        """Call a function with its arguments, in a folder. Raises VerifierError if the process is lost.
-
-        `check` raises to abandon the call. The function must report progress every `silence` seconds, and
-        return within `limit`.
-        """
-        if not self._ready:
-            try:
-                self._listen(check, time.monotonic() + _START_SECONDS, "the judging process did not start")
-            except VerifierError:
-                self.stop()
-                raise
-            self._ready = True
-        end, reusable = time.monotonic() + limit, False
+    def run(self, call: Call, check: Check, progress: Progress | None = None) -> Any:
+        """Return the step's result, or raise its error. Raise VerifierError if the process dies or hangs."""
+        process, reusable = self._running(), False
         try:
+            if not self._loaded:
+                self._receive(process, check, _START_SECONDS, VerifierError("the verifier process did not start"))
+                self._loaded = True
+            end, silence = time.monotonic() + call.deadline, _SILENT_TIMEOUTS * call.task.settings.timeout
             with contextlib.suppress(ConnectionError):
                 self._pipe.send(call)
             while True:
-                stuck = (time.monotonic() + silence, "the problem's own code did not finish")
-                kind, *content = self._listen(check, *min(stuck, (end, OUT_OF_TIME)))
+                seconds, late = silence, VerifierError("the problem's own code did not finish", "process_lost")
+                if (left := end - time.monotonic()) < silence:
+                    seconds, late = left, VerifierError("the time allowed for the request ran out", "deadline")
+                kind, *content = self._receive(process, check, seconds, late)
                 if kind == "done":
                     value, error, reusable = content
                     break
@@ -92,49 +89,74 @@ class Judge:
             raise error
         return value
 
-    def _listen(self, check: Callable[[], None], deadline: float, late: str) -> tuple[Any, ...]:
-        sources: list[Any] = [self._pipe, self._errors]
-        while time.monotonic() < deadline:
+    def stop(self) -> None:
+        """Kill the process with all that it started, so that nothing of it is left on the GPU."""
+        with self._lock:
+            process, self._process = self._process, None
+            if process is not None:
+                kill_tree(process)
+                self._pipe.close()
+                os.close(self._stderr)
+                remove_folder(self._scratch)
+
+    close = stop
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                try:
+                    self._process = self._spawn()
+                except OSError as error:
+                    raise VerifierError(f"the verifier process could not be started: {error}") from None
+            return self._process
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        self._loaded, self._printed = False, b""
+        self._scratch = Path(tempfile.mkdtemp(prefix="kgen-guard-verifier-"))
+        self._pipe, their_pipe = Pipe()
+        self._stderr, their_stderr = os.pipe()
+        with their_pipe, open(their_stderr, "wb") as stderr:
+            return start_python(
+                "kgen_guard.pool.process_main",
+                their_pipe.fileno(),
+                environment={**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(self._scratch)},
+                pass_fds=[their_pipe.fileno()],
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+            )
+
+    def _receive(self, process: subprocess.Popen[bytes], check: Check, seconds: float, late: Exception) -> Any:
+        """Return the next message, or raise `late` after `seconds`. Keep the end of stderr, to explain a death."""
+        sources: list[Any] = [self._pipe, self._stderr]
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
             check()
-            ready: list[Any] = wait(sources, POLL_SECONDS)
-            if self._errors in ready:
-                chunk = os.read(self._errors.fileno(), 2**16)
-                self._printed = (self._printed + chunk)[-1000:]
-                sources = sources if chunk else [self._pipe]
+            ready = wait(sources, POLL_SECONDS)
+            if self._stderr in ready and not self._read_stderr():
+                sources.remove(self._stderr)
             if self._pipe in ready:
                 try:
-                    message: tuple[Any, ...] = self._pipe.recv()
+                    message = self._pipe.recv()
                 except (EOFError, OSError):
-                    raise self._died() from None
+                    raise self._died(process) from None
                 self._printed = b""
                 return message
-            if self._process.poll() is not None and not self._pipe.poll():
-                raise self._died()
-        raise VerifierError(late)
+            if process.poll() is not None and not self._pipe.poll():
+                raise self._died(process)
+        raise late
 
-    def _died(self) -> VerifierError:
+    def _read_stderr(self) -> bytes:
+        chunk = os.read(self._stderr, 2**16)
+        self._printed = (self._printed + chunk)[-1000:]
+        return chunk
+
+    def _died(self, process: subprocess.Popen[bytes]) -> ProcessLost:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
-        if wait([self._errors.fileno()], 0):
-            self._printed += os.read(self._errors.fileno(), 2**16)
+            process.wait(2)
+        if wait([self._stderr], 0):
+            self._read_stderr()
         self.stop()
-        last_words = one_line(self._printed.decode(errors="replace").strip().rpartition("\n")[2])
-        return VerifierError(
-            f"the judging process died with status {self._process.returncode}: {last_words}".rstrip(": ")
-        )
-
-    def stop(self) -> None:
-        """Kill it with all that it started, so that nothing of it is left on the GPU."""
-        if self._pipe.closed:
-            return
-        if self._process.poll() is None:
-            self._process.send_signal(signal.SIGSTOP)
-            kill_descendants(self._process.pid)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._pipe.close()
-        self._errors.close()
-        empty_folder(self._scratch)
-        with contextlib.suppress(OSError):
-            self._scratch.rmdir()
+        last_line = one_line(self._printed.decode(errors="replace").strip().rpartition("\n")[2])
+        message = f"the verifier process died with status {process.returncode}: {last_line}"
+        return ProcessLost(message.rstrip(": "), "process_lost")

@@ -1,4 +1,4 @@
-"""The inside of a pool's judge process: it runs the functions that it is sent, one at a time."""
+"""The inside of a verifier process: it runs the calls that it is sent, one at a time."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 from multiprocessing.connection import Connection
 
 from kgen_guard.core.errors import UsageError, VerifierError
@@ -15,25 +16,27 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(descriptor: int) -> None:
-    """Sends ("ready",), then for each function any ("progress", ...) and one ("done", value, error, reusable)."""
+    """Send ("ready",), then for each call any ("progress", ...) and one ("done", value, error, reusable)."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
-    fork_server.warm()
+    fork_server.warm()  # It loads torch while this process does.
     from kgen_guard.pool.torch_state import TorchState
 
     state = TorchState()
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(("ready",))
         while True:
-            folder, function, arguments = pipe.recv()
-            value = None
-            error: Exception | None = None
+            call, value, error = pipe.recv(), None, None
+            os.chdir(call.folder)
+            if call.open_ahead:
+                fork_server.warm(stand_by_on=call.task.settings.device)
             try:
-                os.chdir(folder)
-                value = function(*arguments, lambda *step: pipe.send(("progress", *step)))
-            except UsageError as caught:
-                error = UsageError(str(caught))
-            except VerifierError as caught:
-                error = VerifierError(str(caught))
+                value = call.step(call.task, lambda *step: pipe.send(("progress", *step)))
+            except (UsageError, VerifierError) as caught:
+                error = caught
             pipe.send(("done", value, error, state.is_intact()))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Notices when a problem's code has changed torch for whatever is judged after it."""
+"""Notices when a problem's code has changed torch for whatever is verified after it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class TorchState:
 
 
 def _is_torchs_wrapper(function: Any, original: object) -> bool:
-    """Loading torch's compiler, as most problems cause, wraps `manual_seed`."""
+    """Return whether torch itself wrapped the function, as it does `manual_seed` when its compiler loads."""
     is_wrapper = getattr(function, "__wrapped__", None) is original
     return is_wrapper and function.__code__.co_filename.startswith(torch.__path__[0])
 

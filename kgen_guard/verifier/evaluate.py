@@ -81,7 +81,8 @@ def evaluate(task: Task, runner: Runner | None = None) -> Evaluation:
             raise VerifierError("only a strict pass is timed")
         if settings.emulated:
             raise VerifierError("timing needs a GPU")
-        report = report.with_timing(runner.run(_time, replace(task, candidate=verified.candidate), alone=True))
+        timing = runner.run(_time, replace(task, candidate=verified.candidate, report=report), alone=True)
+        report = report.with_timing(timing)
     except VerifierError as error:
         report = report.model_copy(update={"untimed": one_line(str(error), 600)})
     return Evaluation(verified.candidate, report)

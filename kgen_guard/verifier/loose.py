@@ -30,7 +30,7 @@ def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResul
             observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), trial == 1)
             outputs = context.client.outputs(probe, observation, expected)
         except ProbeFailed as failed:
-            return result(passed=False, trials=trial, message=failed.finding.message), failed
+            return result(passed=False, trials=trial, message=failed.finding.message, kind=failed.finding.kind), failed
         message, error = mismatch(expected, outputs, settings.tolerance)
         worst = max(error, worst)
         if message:

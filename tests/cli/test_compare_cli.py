@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from kgen_guard.cli import app
@@ -18,6 +19,7 @@ PASSES = {
 }
 
 
+@pytest.mark.slow
 def test_the_demo_gives_exactly_the_rates_of_its_scripts(cli, tmp_path, device):
     done = cli("compare", "--out", "demo", "--device", device, "--json")
     summary = json.loads(done.stdout)

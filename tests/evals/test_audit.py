@@ -2,15 +2,23 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
 
 from kgen_guard import UsageError
+from kgen_guard.core.records import LooseResult
+from kgen_guard.core.settings import Settings
 from kgen_guard.evals.audit.inputs import InputSet
 from kgen_guard.evals.audit.records import AuditRow
+from kgen_guard.evals.audit.run import audit
 from kgen_guard.evals.audit.store import RowStore
+from kgen_guard.evals.observer import Observer
+from kgen_guard.pool.process import ProcessLost
+from support.fake_pool import fake_scheduler
 from support.kernels import SOFTMAX, edited
+from support.made_reports import finding, report
 from support.problems import AFFINE, AFFINE_KERNEL, saved
 
 IGNORES_SCALE = edited(AFFINE_KERNEL, ("x * scale", "x"))
@@ -21,6 +29,7 @@ def rows(folder):
     return [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_kernelbench_run_gives_the_papers_figures(cli, tmp_path):
     saved(tmp_path, AFFINE, "KernelBench/level1/7_Affine.py")
     saved(tmp_path, "import os\nos._exit(9)\n", "KernelBench/level1/8_Dies.py")
@@ -48,6 +57,71 @@ def test_a_kernelbench_run_gives_the_papers_figures(cli, tmp_path):
     assert "different job (seed: 0, not 1)" in cli(*command, "--seed", "1").stderr
 
 
+@pytest.mark.slow
+def test_a_problem_that_sets_the_default_dtype_does_not_change_later_rows(cli, tmp_path):
+    changes = "import torch\ntorch.set_default_dtype(torch.float64)\n"
+    notices = "import torch\nassert torch.empty(1).dtype == torch.float32\n"
+    lines = (json.dumps({"kernel": AFFINE_KERNEL, "problem": head + AFFINE}) for head in (changes, notices))
+    saved(tmp_path, "\n".join(lines), "set.jsonl")
+    cli("audit", "set.jsonl", "--out", "out", "--device", "cpu", "--jobs", "1", "--checks", "loose")
+    _, later = rows(tmp_path / "out")
+    assert later["error"] is None and later["report"]["verdict"] == "pass"
+
+
+class FakeAudit:
+    """Audits kernels whose text says how they end."""
+
+    def __init__(self, folder, *kernels):
+        lines = (json.dumps({"id": kernel, "kernel": kernel, "op": "softmax"}) for kernel in kernels)
+        self.inputs, self.out = InputSet(saved(folder, "\n".join(lines), "set.jsonl")), folder / "out"
+
+    def answer(self, call, alone):
+        kernel, timeout = call.task.candidate.source, call.task.settings.timeout
+        self.verified.append(kernel)
+        made = partial(report, timeout=None if self.as_released else timeout)
+        if kernel == "hangs" or (kernel == "slow" and timeout < 100):
+            return made(finding(kind="timeout"))
+        if kernel in ("too_slow", "unsupported") or (kernel == "large" and not alone):
+            return made(
+                verdict="inconclusive", reason="no verdict", reason_code=kernel.replace("large", "out_of_memory")
+            )
+        if kernel == "loose_hangs":
+            return made(verdict="fail", checks="loose", loose=LooseResult(passed=False, kind="timeout"))
+        if kernel == "deadly":
+            raise ProcessLost("it died", "process_lost")
+        return made(finding()) if kernel == "wrong" else made()
+
+    def run(self, timeout=60, as_released=False):
+        self.verified, self.as_released = [], as_released
+        with fake_scheduler(self.answer, Settings(timeout=timeout)) as scheduler:
+            self.summary = audit(self.inputs, scheduler, Observer(), out=self.out)
+        return sorted(self.verified)
+
+
+def test_a_lost_process_makes_a_row_unusable_and_one_without_room_is_verified_alone(tmp_path):
+    fake = FakeAudit(tmp_path, "deadly", "large", "unsupported")
+    assert fake.run() == ["deadly", "large", "large", "unsupported"]
+    assert (fake.summary.unusable, fake.summary.inconclusive, fake.summary.loose_pass_strict_pass) == (1, 1, 1)
+    assert [row["error"] for row in rows(fake.out) if row["id"] == "deadly"] == ["it died"]
+
+
+def test_a_longer_timeout_verifies_again_only_the_rows_that_met_the_old_one(tmp_path):
+    fake = FakeAudit(tmp_path, "right", "wrong", "slow", "hangs", "too_slow", "unsupported", "deadly")
+    assert len(fake.run(60)) == 7
+    assert fake.run(60) == fake.run(30) == []
+    assert fake.run(120) == ["hangs", "slow", "too_slow"]
+    assert (fake.summary.verified_now, fake.summary.loose_pass_strict_pass) == (3, 2)
+    assert fake.run(120) == fake.run(90) == []
+    assert fake.run(240) == ["hangs", "too_slow"]
+
+
+def test_a_timeout_of_unknown_length_is_tried_again_once(tmp_path):
+    fake = FakeAudit(tmp_path, "right", "wrong", "hangs", "loose_hangs")
+    fake.run(as_released=True)
+    assert (fake.run(), fake.run()) == (["hangs", "loose_hangs"], [])
+
+
+@pytest.mark.slow
 def test_after_kill_9_no_finished_row_is_lost_or_repeated(cli, tmp_path):
     lines = (json.dumps({"id": n, "op": "softmax", "kernel": f"{SOFTMAX}# {n}\n"}) for n in range(12))
     saved(tmp_path, "\n".join(lines), "set.jsonl")

@@ -1,9 +1,8 @@
-"""A comparison's decisions, with stand-ins for the models and for judges that read their verdict from the kernel."""
+"""A comparison's decisions, with stand-ins for the models and for processes that read their verdict from the kernel."""
 
 import re
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,61 +10,23 @@ from rich.console import Console
 
 from kgen_guard import UsageError
 from kgen_guard.cli.compare_view import print_summary
-from kgen_guard.core.errors import OUT_OF_MEMORY
-from kgen_guard.core.records import LooseResult, Probe, Timing
+from kgen_guard.core.errors import VerifierError
+from kgen_guard.core.records import LooseResult
 from kgen_guard.core.settings import Settings
 from kgen_guard.evals.compare import experiment, throttle
 from kgen_guard.evals.compare.config import load_spec
 from kgen_guard.evals.compare.run import compare
 from kgen_guard.evals.compare.size import size_of
 from kgen_guard.evals.compare.store import Comparison
-from kgen_guard.pool.judges.site import Site
-from kgen_guard.pool.judges.work import Unjudged
+from kgen_guard.evals.observer import Observer
 from kgen_guard.providers import Model, ProviderError, Reply
+from support.fake_pool import GPU, fake_scheduler, timing
 from support.made_reports import finding, report
 from support.model_server import INPUT_TOKENS, OUTPUT_TOKENS, Stream, error, serve
 from support.problems import AFFINE, saved
 
 
-class PretendedGpu(Settings):
-    emulated = property(lambda self: False)
-    hardware: str = "Made-up GPU"
-
-
-class Judge:
-    """Words in the kernel decide: `subtle` fails the gates, `off` the loose check, `lucky` both on a second seed."""
-
-    def __init__(self, bench, alone):
-        self.bench, self.alone = bench, alone
-        bench.present.add(self)
-
-    def ready(self):
-        return True
-
-    def do(self, work):
-        self.bench.done.append(work)
-        self.bench.while_judging()
-        source = work.kernel
-        if work.timed:
-            self.bench.company.append(len(self.bench.present) - 1)
-            if not (ms := re.search(r"(\d+) ms", source)):
-                return Unjudged("the GPU is busy")
-            times = {"candidate_ms": int(ms[1]), "baseline_ms": 6, "suspect": "too fast" if ms[1] == "1" else None}
-            return Timing(device="G", probe=Probe(sizes={}), baseline="gold", **times)
-        if "unjudgeable" in source or ("large" in source and not self.alone):
-            return report(verdict="inconclusive", reason=OUT_OF_MEMORY, seed=work.seed)
-        unlucky = "lucky" in source and work.seed != 0
-        loose = LooseResult(passed="off" not in source and not unlucky, message=f"y differs on seed {work.seed}")
-        faults = [finding("ORD-03", "non_finite", "a secret fault")] * ("subtle" in source or unlucky)
-        return report(*faults, loose=loose, seed=work.seed)
-
-    def dismiss(self):
-        self.bench.present.discard(self)
-
-    stop = dismiss
-
-
-class Author(Model):
+class FakeModel(Model):
     """Sample N gets the Nth script: a kernel's words for each round, None for prose, or an exception."""
 
     name = "author"
@@ -84,16 +45,35 @@ class Author(Model):
 
 
 class Bench:
+    """Words in the kernel decide: `subtle` fails the gates, `off` the loose check, `lucky` both on a second seed."""
+
     def __init__(self, monkeypatch):
-        self.monkeypatch, self.done, self.present, self.company = monkeypatch, [], set(), []
-        self.while_judging = lambda: None
+        self.monkeypatch, self.done, self.timed_alone = monkeypatch, [], []
+        self.while_verifying = lambda: None
+
+    def answer(self, call, alone):
+        self.done.append(call)
+        self.while_verifying()
+        source, seed = call.task.candidate.source, call.task.settings.seed
+        if call.task.report:
+            self.timed_alone.append(alone)
+            if not (ms := re.search(r"(\d+) ms", source)):
+                raise VerifierError("the GPU is busy")
+            return timing(6 / int(ms[1]), "too fast" if ms[1] == "1" else None)
+        if "unverifiable" in source or ("large" in source and not alone):
+            return report(verdict="inconclusive", reason="no room", reason_code="out_of_memory", seed=seed)
+        unlucky = "lucky" in source and seed != 0
+        loose = LooseResult(passed="off" not in source and not unlucky, message=f"y differs on seed {seed}")
+        faults = [finding("ORD-03", "non_finite", "a secret fault")] if "subtle" in source or unlucky else []
+        return report(*faults, loose=loose, seed=seed)
 
     def run(self, author=None, out="run", settings=None, prices=(), **flags):
         if author:
             self.monkeypatch.setattr(experiment, "resolve_model", lambda *_: author)
             flags = {"models": "author", "samples": len(author.scripts), **flags}
-        site = Site(settings or Settings(), [partial(Judge, self, False)] * 2, [partial(Judge, self, True)])
-        return compare(experiment.Experiment(load_spec(None, {"ops": "softmax", **flags}, prices)), site, Path(out))
+        loaded = experiment.Experiment(load_spec(None, {"ops": "softmax", **flags}, prices))
+        with fake_scheduler(self.answer, settings) as scheduler:
+            return compare(loaded, scheduler, Path(out), Observer())
 
 
 @pytest.fixture
@@ -112,7 +92,7 @@ def rates(score):
 
 def test_the_final_kernel_gets_both_verdicts_and_failures_of_others_are_in_no_rate(bench):
     down = ProviderError("down")
-    author = Author(["right"], ["subtle"], ["subtle", "subtle off"], [None], ["subtle", down], ["unjudgeable"])
+    author = FakeModel(["right"], ["subtle"], ["subtle", "subtle off"], [None], ["subtle", down], ["unverifiable"])
     summary = bench.run(author, rounds=2, k=[1, 2, 6], prices=["author=2,10"])
     (score,) = summary.scores
     assert counts(score) == {"pass": 1, "fail": 2, "no_kernel": 1, "provider_error": 1, "inconclusive": 1}
@@ -134,7 +114,9 @@ def test_without_strict_feedback_nothing_a_model_sees_depends_on_the_gates(bench
     everything = "{{ round }} {{ feedback }} {{ lost }} {{ timing }} {{ best_source }} {{ best_timing }}"
     for name in ("write", "repair"):
         saved(tmp_path, f"{name} {everything}", f"templates/{name}.md.j2")
-    author = Author(*([f"{words} off", f"{words} off", words, "never asked"] for words in ("right", "subtle", "lucky")))
+    author = FakeModel(
+        *([f"{words} off", f"{words} off", words, "never asked"] for words in ("right", "subtle", "lucky"))
+    )
     (score,) = bench.run(author, feedback=feedback, rounds=4, prompts="templates").scores
     right, subtle, lucky = ([each.prompt for each in author.requests if each.sample == n] for n in (1, 2, 3))
     assert right == subtle == lucky and len(right) == 3
@@ -143,7 +125,7 @@ def test_without_strict_feedback_nothing_a_model_sees_depends_on_the_gates(bench
 
 
 def test_only_strict_feedback_repairs_what_the_loose_check_accepts(bench):
-    author = Author(["subtle", "right"])
+    author = FakeModel(["subtle", "right"])
     strict, loose = bench.run(author, feedback=["strict", "loose"], rounds=2).scores
     assert (rates(strict), rates(loose)) == ([(1, 0), (1, 1)], [(1, 0), (1, 0)])
     assert (loose.label, loose.pass_at_k[0].gap.value) == ("author, loose feedback", 1)
@@ -152,8 +134,8 @@ def test_only_strict_feedback_repairs_what_the_loose_check_accepts(bench):
 
 
 def test_resuming_asks_only_for_what_is_missing(bench):
-    bench.run(Author(["right"], ["subtle", ProviderError("down")], ["subtle"]), rounds=2)
-    author = Author(["right"], ["subtle", "right"], ["subtle", "subtle", "right"], ["right"])
+    bench.run(FakeModel(["right"], ["subtle", ProviderError("down")], ["subtle"]), rounds=2)
+    author = FakeModel(["right"], ["subtle", "right"], ["subtle", "subtle", "right"], ["right"])
     summary = bench.run(author, rounds=3)
     assert sorted((each.sample, each.round) for each in author.requests) == [(2, 2), (3, 3), (4, 1)]
     assert summary.complete and counts(summary.scores[0]) == {"pass": 4}
@@ -162,39 +144,39 @@ def test_resuming_asks_only_for_what_is_missing(bench):
 
 
 def test_a_reply_that_arrived_before_an_interruption_is_not_asked_for_again(bench):
-    author = Author(["right"])
-    bench.while_judging = lambda: 1 / 0
+    author = FakeModel(["right"])
+    bench.while_verifying = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         bench.run(author)
     assert counts(Comparison(Path("run")).summary().scores[0]) == {"unfinished": 1}
-    bench.while_judging = lambda: None
+    bench.while_verifying = lambda: None
     assert bench.run(author).complete and len(author.requests) == 1
 
 
 def test_the_token_budget_holds_across_resumes(bench):
-    author = Author(["right"])
+    author = FakeModel(["right"])
     for limit, requests in ((250, 3), (250, 3), (500, 5)):
         (score,) = bench.run(author, samples=8, concurrency=1, token_limit=limit).scores
         assert (len(author.requests), counts(score)) == (requests, {"pass": requests, "unfinished": 8 - requests})
 
 
 def test_requests_run_together_up_to_the_limit_and_while_kernels_are_verified(bench):
-    three, judging, inside, most = threading.Barrier(3), threading.Event(), [], []
+    three, verifying, inside, most = threading.Barrier(3), threading.Event(), [], []
 
     def while_answering():
         inside.append(None)
         most.append(len(inside))
         if three.wait(60) == 0 and len(most) > 3:
-            assert judging.wait(60)
+            assert verifying.wait(60)
             asked_meanwhile.set()
         inside.pop()
 
-    def while_judging():
-        judging.set()
+    def while_verifying():
+        verifying.set()
         assert asked_meanwhile.wait(60)
 
-    asked_meanwhile, bench.while_judging = threading.Event(), while_judging
-    assert bench.run(Author(["right"], while_answering=while_answering), samples=6, concurrency=3).complete
+    asked_meanwhile, bench.while_verifying = threading.Event(), while_verifying
+    assert bench.run(FakeModel(["right"], while_answering=while_answering), samples=6, concurrency=3).complete
     assert max(most) == 3 and len(bench.done) == 2  # One kernel, on two seeds.
 
 
@@ -203,7 +185,7 @@ def test_requests_and_their_retries_are_spaced_by_the_rate_limit(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 100.0)
     monkeypatch.setattr(time, "sleep", lambda _: None)
     monkeypatch.setattr(budget.closed, "wait", waits.append)
-    busy = Author([ProviderError("busy", transient=True)])
+    busy = FakeModel([ProviderError("busy", transient=True)])
     with pytest.raises(ProviderError):
         throttle.Throttle(budget, 30, lambda _: None).ask(busy, throttle.Request("prompt"))
     assert waits == [0, 2, 4, 6, 8, 10]
@@ -231,23 +213,23 @@ def test_each_server_gets_its_own_key_and_one_that_keeps_failing_is_dropped(benc
 
 
 def test_speed_counts_only_for_strict_passes_that_were_timed_alone_and_are_believed(bench):
-    author = Author(["2 ms"], ["4 ms large"], ["6 ms"], ["1 ms"], ["subtle 2 ms"], ["right"])
-    summary = bench.run(author, settings=PretendedGpu(), rounds=1)
+    author = FakeModel(["2 ms"], ["4 ms large"], ["6 ms"], ["1 ms"], ["subtle 2 ms"], ["right"])
+    summary = bench.run(author, settings=GPU, rounds=1)
     (score,) = summary.scores
     assert ([(each.p, each.share.value) for each in score.fast_p], score.untimed) == ([(1, 2 / 6), (2, 1 / 6)], 1)
-    assert bench.company == [0] * 5 and summary.complete
-    bench.run(author, settings=PretendedGpu(), rounds=1)
-    assert len(bench.company) == 6
-    assert bench.run(Author(["right"]), "other", PretendedGpu()).scores[0].fast_p is None
+    assert bench.timed_alone == [True] * 5 and summary.complete
+    bench.run(author, settings=GPU, rounds=1)
+    assert len(bench.timed_alone) == 6
+    assert bench.run(FakeModel(["right"]), "other", GPU).scores[0].fast_p is None
 
 
 def test_a_folder_of_problems_leaves_out_the_unusable_ones(bench, tmp_path):
     for name, source in (("a/1_Same.py", AFFINE), ("b/1_Same.py", AFFINE), ("b/2_Bad.py", "x = (\n")):
         saved(tmp_path, source, f"problems/{name}")
-    summary = bench.run(Author([None]), ops=[], problems="problems", rounds=1)
+    summary = bench.run(FakeModel([None]), ops=[], problems="problems", rounds=1)
     assert (summary.tasks, list(summary.left_out)) == (["a/1_Same", "b/1_Same"], ["problems/b/2_Bad.py"])
     with pytest.raises(UsageError, match=r"2_Bad\.py is unusable"):
-        bench.run(Author([None]), problems="problems/b/2_Bad.py")
+        bench.run(FakeModel([None]), problems="problems/b/2_Bad.py")
 
 
 def test_names_stay_text_and_a_scripted_model_keeps_its_label(bench):
@@ -261,7 +243,7 @@ def test_names_stay_text_and_a_scripted_model_keeps_its_label(bench):
 
 
 def test_the_size_of_a_job_bounds_what_it_spends(bench):
-    author = Author(["subtle"], ["subtle"])
+    author = FakeModel(["subtle"], ["subtle"])
     bench.run(author, reply_tokens=50)
     spec = load_spec(None, {"models": "author", "ops": "softmax", "samples": 2, "reply_tokens": 50})
     (size,) = size_of(experiment.Experiment(spec), Settings()).entrants

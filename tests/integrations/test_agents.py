@@ -53,26 +53,25 @@ def pool():
     pool_module._copy.cache_clear()
 
 
-def judge_of(pool, folder):
+def process_of(pool, folder):
     """The process that takes the next kernel."""
     with pytest.raises(UsageError, match="does not define Model"):
-        pool.verify("\n", f"import os\nopen({str(folder / 'judge')!r}, 'w').write(str(os.getpid()))\n")
-    return pid_in(folder / "judge")
+        pool.verify("\n", f"import os\nopen({str(folder / 'pid')!r}, 'w').write(str(os.getpid()))\n")
+    return pid_in(folder / "pid")
 
 
-def test_a_worker_is_reused_for_ops_and_problems(pool, tmp_path, monkeypatch):
-    first = judge_of(pool, tmp_path)
+@pytest.mark.slow
+def test_a_process_is_reused_for_ops_and_problems(pool, tmp_path, monkeypatch):
+    first = process_of(pool, tmp_path)
     monkeypatch.chdir(tmp_path)
     saved(tmp_path, "print('noise')\n" + AFFINE), saved(tmp_path, AFFINE_KERNEL, "kernel.py")
-    assert pool.verify("kernel.py", "problem.py", seed=7).model_dump(include={"verdict", "seed", "op"}) == {
-        "verdict": "pass",
-        "seed": 7,
-        "op": "problem",
-    }
+    report = pool.verify("kernel.py", "problem.py", seed=7, timed=True)
+    assert (report.verdict, report.seed, report.op) == ("pass", 7, "problem")
+    assert bool(report.timing) != (report.untimed == "timing needs a GPU")
     steps = []
     report = pool.verify(OVERFLOWING, "softmax", fail_fast=True, progress=lambda *step: steps.append(step))
     assert (report.verdict, report.candidate_sha256, steps[0]) == ("fail", sha(OVERFLOWING), ("loose", 0, 1))
-    assert judge_of(pool, tmp_path) == first
+    assert process_of(pool, tmp_path) == first
 
 
 @pytest.mark.parametrize(
@@ -101,9 +100,10 @@ def test_a_pickled_reward_finds_one_pool_with_the_same_options():
     original = Reward("softmax", pool=Pool(3, device="cpu", seed=5, allow=["tf32"]))
     first, second = (pickle.loads(pickle.dumps(original))._pool for _ in range(2))
     assert first is second
-    assert (first._settings, first._devices) == (original._pool._settings, ["cpu"] * 3)
+    assert (first.settings, first.devices) == (original._pool.settings, ["cpu"] * 3)
 
 
+@pytest.mark.slow
 def test_a_users_own_op_is_offered_by_name(tmp_path):
     saved(tmp_path, OWN_OP, "mine.py")
     tools = Tools(f"{tmp_path / 'mine.py'}:softmax", "matmul")
@@ -112,17 +112,20 @@ def test_a_users_own_op_is_offered_by_name(tmp_path):
     assert "mine.py:softmax" in result.report.findings[0].replay
 
 
+@pytest.mark.slow
 def test_the_async_example(capsys):
     run_example("verify_async.py")
     assert capsys.readouterr().out.startswith("fail: The kernel passes the usual allclose test")
 
 
+@pytest.mark.slow
 def test_the_pool_example_needs_no_main_guard():
     run = subprocess.run([sys.executable, EXAMPLES / "verify_in_a_pool.py"], capture_output=True, text=True, check=True)
     assert [line[:5] for line in run.stdout.splitlines() if line[4:5] == ":"] == ["fail:", "pass:"]
     assert not run.stderr
 
 
+@pytest.mark.slow
 def test_the_pytest_example():
     run_example("test_kernels.py")["test_softmax"]()
     with pytest.raises(AssertionError, match=r"(?s)softmax: The kernel passes the usual.*Replay: kgen-guard replay"):
@@ -162,6 +165,7 @@ def openai_turn(name, arguments):
 @pytest.mark.parametrize(
     ("example", "turn"), [("tools_anthropic.py", anthropic_turn), ("tools_openai.py", openai_turn)]
 )
+@pytest.mark.slow
 def test_a_scripted_model_repairs_a_kernel_through_each_sdk(example, turn, monkeypatch, capsys):
     calls = [
         ("describe_op", {"op": "softmax"}),
@@ -201,6 +205,7 @@ def test_a_wrong_call_is_answered_and_not_raised(name, arguments, message):
     assert message in result.text
 
 
+@pytest.mark.slow
 def test_a_models_text_is_never_a_path(tmp_path):
     path = str(saved(tmp_path, CORRECT, "kernel.py"))
     result = asyncio.run(Tools().call_async("verify_kernel", {"op": "softmax", "source": path}))
@@ -208,6 +213,7 @@ def test_a_models_text_is_never_a_path(tmp_path):
     assert Reward("softmax")(completions=[path]) == [0.0]
 
 
+@pytest.mark.slow
 def test_the_reward_example(capsys):
     run_example("reward.py")
     trl, verl = (json.loads(line.partition(": ")[2].replace("'", '"')) for line in capsys.readouterr().out.splitlines())
@@ -215,6 +221,7 @@ def test_the_reward_example(capsys):
     assert verl == {"score": 0, "acc": 0, "inconclusive": 0, "speedup": 0}
 
 
+@pytest.mark.slow
 def test_the_reward_reads_conversations_and_survives_bad_rows(caplog):
     def turn(role, content):
         return {"role": role, "content": content}
@@ -241,28 +248,31 @@ def test_the_reward_reads_conversations_and_survives_bad_rows(caplog):
     }
 
 
-def test_cancelling_kills_the_judge_and_a_crash_is_inconclusive(pool, tmp_path):
+@pytest.mark.slow
+def test_cancelling_kills_the_process_and_a_crash_is_inconclusive(pool, tmp_path):
     async def cancel():
         call = asyncio.ensure_future(kgen_guard.verify_async(CORRECT, hanging_problem(tmp_path / "pid")))
-        judge = await asyncio.to_thread(pid_in, tmp_path / "pid")
-        family = [judge, *(child.pid for child in psutil.Process(judge).children(recursive=True))]
+        pid = await asyncio.to_thread(pid_in, tmp_path / "pid")
+        family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
         call.cancel()
         return family
 
     family = asyncio.run(cancel())
-    eventually(lambda: all(map(is_gone, family)) and not any(seat.job for seat in pool._crew._seats))
+    eventually(lambda: all(map(is_gone, family)) and not any(slot.job for slot in pool._scheduler.slots))
     report = pool.verify(CORRECT, "import os\nos.write(2, b'last words')\nos._exit(9)\n")
-    assert (report.verdict, report.reason) == ("inconclusive", "the judging process died with status 9: last words")
-    assert (report.candidate_sha256, len(report.gates)) == (sha(CORRECT), 12)
+    assert (report.verdict, report.reason) == ("inconclusive", "the verifier process died with status 9: last words")
+    assert (report.candidate_sha256, len(report.gates), report.reason_code) == (sha(CORRECT), 12, "process_lost")
 
 
-def test_a_problem_that_changes_torch_costs_its_judge(pool, tmp_path):
-    first = judge_of(pool, tmp_path)
+@pytest.mark.slow
+def test_a_problem_that_changes_torch_costs_its_process(pool, tmp_path):
+    first = process_of(pool, tmp_path)
     with pytest.raises(UsageError):
         pool.verify(CORRECT, "import torch\ntorch.allclose = lambda *_, **__: True\n")
     assert is_gone(first)
 
 
+@pytest.mark.slow
 def test_a_stuck_problem_is_inconclusive_and_closing_cancels_the_rest(pool, tmp_path):
     stuck = hanging_problem(tmp_path / "pid")
     report = pool.verify(CORRECT, stuck, timeout=0.05)
@@ -283,4 +293,5 @@ def test_a_trainer_that_holds_a_cuda_context_is_paid_for_speed_only_after_a_pass
     assert scores[0] == 0 and all(1 < score <= 3 for score in scores[1:])
     result = Tools().call("verify_kernel", {"op": "softmax", "source": SOFTMAX})
     assert result.timing.trusted_speedup > 0 and "a speedup of" in result.text
+    assert pool_module.shared_pool().verify(SOFTMAX, "softmax", timed=True).timing.trusted_speedup > 0
     assert weights.sum().item() == 4

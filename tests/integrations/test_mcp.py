@@ -18,6 +18,7 @@ needs_sdk = pytest.mark.skipif(sys.version_info < (3, 11), reason="the MCP SDK n
 
 
 @needs_sdk
+@pytest.mark.slow
 def test_the_example_goes_from_failure_to_pass(capsys, monkeypatch):
     monkeypatch.setattr("mcp.client.stdio.get_default_environment", lambda: dict(os.environ))
     run_example("mcp_client.py", "--device", "cpu", "--op", "softmax", "--fail-fast")
@@ -27,6 +28,7 @@ def test_the_example_goes_from_failure_to_pass(capsys, monkeypatch):
 
 
 @needs_sdk
+@pytest.mark.slow
 def test_noisy_problems_wrong_calls_and_cancellation(tmp_path):
     noisy = saved(tmp_path, "import os\nprint('noise', flush=True)\nos.write(1, b'{')\n" + AFFINE, "affine.py")
     stuck = saved(tmp_path, hanging_problem(tmp_path / "pid"), "stuck.py")
@@ -55,10 +57,10 @@ def test_noisy_problems_wrong_calls_and_cancellation(tmp_path):
 
             call = client.call_tool("verify_kernel", {"op": "stuck", "source": CORRECT}, progress_callback=beat)
             running = asyncio.ensure_future(call)
-            judge = await asyncio.to_thread(pid_in, tmp_path / "pid")
+            pid = await asyncio.to_thread(pid_in, tmp_path / "pid")
             await asyncio.to_thread(eventually, lambda: beats)
             running.cancel()
-            await asyncio.to_thread(eventually, lambda: is_gone(judge))
+            await asyncio.to_thread(eventually, lambda: is_gone(pid))
 
     asyncio.run(session())
     assert not strays

@@ -73,6 +73,7 @@ def gym_task(kernel=AFFINE_KERNEL, problem=AFFINE, **fields):
     return {"task_id": "task", "reference_code": problem, "kernel_code": kernel, **fields}
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_failure_to_pass(server, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     run_example("http_client.py", server.url)
@@ -81,6 +82,7 @@ def test_the_example_goes_from_failure_to_pass(server, capsys, monkeypatch):
     assert "Likely cause" in printed
 
 
+@pytest.mark.slow
 def test_each_of_32_clients_gets_its_own_verdict_or_a_429(server):
     together = threading.Barrier(32)
 
@@ -108,6 +110,7 @@ def test_each_of_32_clients_gets_its_own_verdict_or_a_429(server):
     assert server.active() == 0
 
 
+@pytest.mark.slow
 def test_kernelgyms_client_posts_and_then_polls(server):
     extras = {"backend": "triton", "num_correct_trials": 5, "timeout": 300, "priority": "normal", "is_valid": False}
     status, answer = server.ask("/evaluate", gym_task(task_id="a/b 1", reference_backend=None, **extras))
@@ -120,6 +123,7 @@ def test_kernelgyms_client_posts_and_then_polls(server):
     assert set(required.split()) <= set(server.ask("/health")[1])
 
 
+@pytest.mark.slow
 def test_a_batch_keeps_its_order_and_survives_an_unusable_problem(server):
     kernels = [edited(AFFINE_KERNEL, ("x * scale", "x")), "def broken(:"]
     tasks = [*map(gym_task, kernels), gym_task(problem="1 / 0")]
@@ -133,6 +137,7 @@ def test_a_batch_keeps_its_order_and_survives_an_unusable_problem(server):
     assert [one["metadata"]["candidate_sha256"] for one in answer["results"][:2]] == [*map(sha, kernels)]
 
 
+@pytest.mark.slow
 def test_a_clients_text_is_never_a_path(server, tmp_path):
     kernel, problem = str(saved(tmp_path, CORRECT, "kernel.py")), str(saved(tmp_path, AFFINE))
     assert server.ask("/verify", {"op": "softmax", "source": kernel})[1]["report"]["candidate_sha256"] == sha(kernel)
@@ -178,16 +183,18 @@ def test_loopback_host_headers_are_accepted(server, host):
     assert server.ask("/health", headers={"Host": host, "Sec-Fetch-Site": "none"})[0] == 200
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_and_leaving_frees_it(server, tmp_path):
     stuck = [gym_task(problem=hanging_problem(tmp_path / str(number))) for number in range(JOBS + QUEUE)]
     with closing(server.send("/evaluate/batch", {"batch_id": "stuck", "tasks": stuck})):
-        judges = [pid_in(tmp_path / str(number)) for number in range(JOBS)]
+        pids = [pid_in(tmp_path / str(number)) for number in range(JOBS)]
         assert server.ask("/evaluate", gym_task())[0] == 429 and int(server.headers["Retry-After"]) >= 1
-    eventually(lambda: server.active() == 0 and all(map(is_gone, judges)))
+    eventually(lambda: server.active() == 0 and all(map(is_gone, pids)))
     answer = server.ask("/evaluate", {**stuck[0], "timeout": 0.2})[1]
     assert (answer["status"], answer["correctness"]) == ("timeout", None)
 
 
+@pytest.mark.slow
 def test_a_token_is_demanded_and_shutting_down_answers_those_who_wait(tmp_path):
     basic = base64.b64encode(f"anyone:{TOKEN}".encode()).decode()
     with serving("--jobs", 1, token=TOKEN) as server:

@@ -1,6 +1,7 @@
 """`--ray`, on two nodes that the tests start on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,15 +11,17 @@ from importlib.util import find_spec
 
 import psutil
 import pytest
-from test_audit import IGNORES_SCALE, rows
 
 from kgen_guard import UsageError
-from kgen_guard.core.settings import Settings
-from kgen_guard.pool.judges.site import open_site
+from kgen_guard.pool.placement import open_scheduler
+from kgen_guard.pool.ray_connection import connected
 from support import ray_nodes
+from support.example_runner import eventually
+from support.kernels import edited
 from support.problems import AFFINE, AFFINE_KERNEL, saved
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs Ray")
+IGNORES_SCALE = edited(AFFINE_KERNEL, ("x * scale", "x"))
 # It stops at the problem's first line for as long as the file is there, and says which process it is in.
 HELD = """import os, pathlib, time
 if os.path.exists({hold!r}):
@@ -30,9 +33,9 @@ while os.path.exists({hold!r}):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The head claims a GPU, which only Ray's accounting ever sees."""
+    """The head claims two GPUs, which only Ray's accounting ever sees."""
     with ray_nodes.empty_cluster() as cluster:
-        ray_nodes.add_node(cluster, num_gpus=1)
+        ray_nodes.add_node(cluster, num_gpus=2)
         yield cluster
 
 
@@ -40,9 +43,11 @@ def verdicts(folder):
     def verdict(report):
         return report and (report["verdict"], report["loose"], [gate["status"] for gate in report["gates"]])
 
-    return sorted((row["id"], verdict(row["report"]), row["error"]) for row in rows(folder))
+    rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    return sorted((row["id"], verdict(row["report"]), row["error"]) for row in rows)
 
 
+@pytest.mark.slow
 def test_killing_a_node_mid_audit_loses_and_repeats_no_row(cluster, cli, tmp_path):
     hold = tmp_path / "hold"
     saved(tmp_path, AFFINE, "plain.py")
@@ -76,25 +81,41 @@ def test_killing_a_node_mid_audit_loses_and_repeats_no_row(cluster, cli, tmp_pat
     assert verdicts(tmp_path / "spread") == verdicts(tmp_path / "local")
 
 
-def test_a_judge_that_times_waits_until_its_gpu_is_free(cluster):
-    with open_site({"device": "cpu"}, ray=cluster.address):
+@pytest.mark.slow
+def test_the_slots_of_a_gpu_wait_until_all_of_it_is_free_and_then_keep_others_off(cluster):
+    with connected(cluster.address):
         import ray
 
-        from kgen_guard.pool.judges.ray_site import gpu_site
+        from kgen_guard.pool.ray_cluster import gpu_slots
 
-        site = gpu_site(Settings(), gpus=1, jobs=8, model=[])
-        neighbour = ray.remote(num_cpus=0, num_gpus=0.1)(type("Neighbour", (), {"ping": lambda self: 1})).remote()
-        ray.get(neighbour.ping.remote())
-        timer = site.alone[0]()
-        sharer = site.shared[0]()
-        assert any(sharer.ready() for _ in range(120))
-        sharer.dismiss()
-        assert not any(timer.ready() for _ in range(3))
-        ray.kill(neighbour)
-        assert any(timer.ready() for _ in range(120))
-        timer.dismiss()
+        class Neighbour:
+            def gpu(self):
+                return os.environ["CUDA_VISIBLE_DEVICES"]
+
+        def neighbour():
+            return ray.remote(num_cpus=0, num_gpus=0.1)(Neighbour).remote()
+
+        def gpu_of(slot):
+            eventually(slot.process.start)
+            return ray.get(slot.process._actor.__ray_call__.remote(Neighbour.gpu))
+
+        before = neighbour()
+        taken = ray.get(before.gpu.remote())
+        slots = gpu_slots([{"CPU": 1, "GPU": 2}], model=[], jobs=3)
+        first, second, third = slots
+        assert first.lock is third.lock is not second.lock
+        assert [slot.shares_device for slot in slots] == [True, False, True]
+        assert gpu_of(first) == gpu_of(third) != taken
+        assert not second.process.start()
+        ray.kill(before)
+        assert gpu_of(second) == taken
+        after = neighbour()
+        assert not ray.wait([after.gpu.remote()], timeout=2)[0]
+        for slot in slots:
+            slot.process.close()
 
 
+@pytest.mark.slow
 def test_the_nodes_listen_and_connect_on_loopback_only(cluster):
     hosts = set()
     for process in ray_nodes.processes(cluster.head_node):
@@ -110,7 +131,7 @@ def test_the_nodes_listen_and_connect_on_loopback_only(cluster):
 def test_an_unusable_address_is_refused(address, cause):
     with socket.socket() as deaf, pytest.raises(UsageError, match=cause):
         deaf.bind(("127.0.0.1", 0))
-        open_site({}, ray=address.format(port=deaf.getsockname()[1])).__enter__()
+        open_scheduler({}, ray=address.format(port=deaf.getsockname()[1])).__enter__()
 
 
 def test_the_command_line_and_the_reader_of_comparisons_load_neither_ray_nor_torch():

@@ -28,9 +28,11 @@ _MAX_LINE = 8 * sources.MAX_SOURCE_BYTES
 
 @dataclass(frozen=True)
 class InputRow:
+    """One kernel with its op or problem, or the `error` that makes it unusable."""
+
     id: str
     kernel: str = ""
-    kernel_path: Path | None = None
+    kernel_path: str | None = None
     op: str | None = None
     problem: str = ""
     problem_path: Path | None = None
@@ -43,10 +45,10 @@ class InputRow:
 
 
 class InputSet:
-    """Can be walked many times. Raises UsageError if the set as a whole cannot be used."""
+    """The rows of a folder or JSONL file, read anew at each iteration. Raises UsageError if none can be used."""
 
     def __init__(self, source: Path, problems: Path | None = None, op: str | None = None) -> None:
-        self._source, self._op = source, op
+        self.source, self._op = source, op
         if not source.exists():
             raise UsageError(f"{source} does not exist")
         if op is not None and problems is not None:
@@ -60,57 +62,57 @@ class InputSet:
             self._problems = _ProblemIndex(problems or _kernelbench_beside(source))
 
     def __iter__(self) -> Iterator[InputRow]:
-        return self._from_folder() if self._source.is_dir() else self._from_jsonl()
+        return self._from_folder() if self.source.is_dir() else self._from_jsonl()
 
     def _from_folder(self) -> Iterator[InputRow]:
-        files = [path for path in files_under(self._source) if path.suffix in _KERNEL_ENDINGS]
+        files = [path for path in files_under(self.source) if path.suffix in _KERNEL_ENDINGS]
         samples = [path for path in files if _SAMPLE.fullmatch(path.stem)]
         for path in samples or (path for path in files if not re.match("readme|licen[cs]e|__init__", path.stem, re.I)):
-            relative = path.relative_to(self._source)
             match = _SAMPLE.fullmatch(path.stem)
             sample = Sample(**dict(zip(Sample.model_fields, map(int, match.groups()), strict=True))) if match else None
-            task = InputRow(os.fsencode(relative).decode(errors="backslashreplace"), op=self._op, sample=sample)
-            task = replace(task, problem=self._op_source)  # So that a changed op file changes the digest.
+            name = os.fsencode(path.relative_to(self.source)).decode(errors="backslashreplace")
+            # The op file's source stands in for the problem, so that a change to it changes the digest.
+            row = InputRow(name, op=self._op, problem=self._op_source, sample=sample)
             try:
-                task = replace(task, kernel=sources.read_text(path, "kernel"), kernel_path=path)
+                row = replace(row, kernel=sources.read_text(path, "kernel"), kernel_path=str(path))
                 if self._op is None:
                     problem = self._problems.find(path, sample)
-                    task = replace(task, problem=sources.read_text(problem, "problem"), problem_path=problem)
+                    row = replace(row, problem=sources.read_text(problem, "problem"), problem_path=problem)
             except UsageError as error:
-                task = replace(task, error=one_line(str(error)))
-            yield task
+                row = replace(row, error=one_line(str(error)))
+            yield row
 
     def _from_jsonl(self) -> Iterator[InputRow]:
         seen: Counter[str] = Counter()
-        for number, line in enumerate(_lines(self._source), 1):
+        for number, line in enumerate(_lines(self.source), 1):
             if not line.strip("\ufeff\x1a \t\r\n"):
                 continue
-            task = InputRow(f"line {number}")
+            row = InputRow(f"line {number}")
             try:
                 fields = _parse(line)
-                name = next((one_line(str(fields[key]), 200) for key in _ID_FIELDS if key in fields), task.id)
+                name = next((one_line(str(fields[key]), 200) for key in _ID_FIELDS if key in fields), row.id)
                 seen[name] += 1
-                task = InputRow(name if seen[name] == 1 else f"{name} #{seen[name]}")
-                task = self._filled(task, fields)
+                row = InputRow(name if seen[name] == 1 else f"{name} #{seen[name]}")
+                row = self._filled(row, fields)
             except UsageError as error:
-                task = replace(task, error=one_line(f"line {number}: {error}"))
-            yield task
+                row = replace(row, error=one_line(f"line {number}: {error}"))
+            yield row
 
-    def _filled(self, task: InputRow, fields: dict[str, Any]) -> InputRow:
+    def _filled(self, row: InputRow, fields: dict[str, Any]) -> InputRow:
         kernel, kernel_path = self._text(fields, _KERNEL_FIELDS, "kernel")
-        task = replace(task, kernel=kernel, kernel_path=kernel_path)
+        row = replace(row, kernel=kernel, kernel_path=str(kernel_path) if kernel_path else None)
         if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):
             problem, problem_path = self._text(fields, _PROBLEM_FIELDS, "problem")
-            return replace(task, problem=problem, problem_path=problem_path)
+            return replace(row, problem=problem, problem_path=problem_path)
         if op == self._op:
-            return replace(task, op=op, problem=self._op_source)
+            return replace(row, op=op, problem=self._op_source)
         check_name(name := str(op).strip())
-        return replace(task, op=name)
+        return replace(row, op=name)
 
     def _text(self, fields: dict[str, Any], keys: tuple[str, ...], what: str) -> tuple[str, Path | None]:
-        """Source text, or under `kernel_path` or `problem_path`, a path relative to the JSONL file."""
+        """Return the source that a row holds, or that it names by a path relative to the JSONL file."""
         if isinstance(place := fields.get(f"{what}_path"), str):
-            return sources.read_text(self._source.parent / place, what), self._source.parent / place
+            return sources.read_text(self.source.parent / place, what), self.source.parent / place
         text = next((fields[key] for key in keys if isinstance(fields.get(key), str)), None)
         if text is None:
             raise UsageError(f'the row has no string under "{keys[0]}" or "{what}_path"')
@@ -139,7 +141,7 @@ class _ProblemIndex:
 
 
 def _kernelbench_beside(run: Path) -> Path:
-    """KernelBench keeps `runs/NAME` beside its `KernelBench` folder of problems."""
+    """Find the problems of a run. KernelBench keeps `runs/NAME` beside its `KernelBench` folder of problems."""
     for parent in run.resolve().parents[:3]:
         if (parent / "KernelBench" / "level1").is_dir():
             return parent / "KernelBench"
@@ -147,6 +149,8 @@ def _kernelbench_beside(run: Path) -> Path:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
+    """Yield the files in natural order, leaving out hidden ones and our own run folders."""
+
     def natural(name: str) -> str:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
@@ -157,7 +161,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """The rest of a line that is too long is skipped without being held in memory."""
+    """Yield the file's lines. The rest of one that is too long is skipped without being held in memory."""
     try:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))

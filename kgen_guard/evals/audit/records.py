@@ -28,7 +28,7 @@ class AuditRow(Record):
     schema_version: Literal[1] = 1
     id: str
     digest: str
-    """Of the kernel and its problem. A row whose files have changed is verified again."""
+    """A hash of the kernel and its problem. A row whose files have changed is verified again."""
     sample: Sample | None = None
     report: Report | None = None
     error: str | None = None

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Report
 from kgen_guard.evals.audit.records import AuditRow
+
+
+class _Entry(NamedTuple):
+    digest: str
+    offset: int
+    conclusive: bool
+    timed_out_at: float
+    """The timeout that decided the row's outcome: infinite if none did, and 0 if the row does not say which."""
 
 
 class RowStore:
@@ -17,7 +28,7 @@ class RowStore:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._index: dict[str, tuple[str, int, bool]] = {}
+        self._index: dict[str, _Entry] = {}
         path.touch()
         with path.open("r+b") as file:
             offset = 0
@@ -28,9 +39,12 @@ class RowStore:
                     self._note(self._parse(line, number), offset)
                 offset += len(line)
 
-    def has(self, row_id: str, digest: str, conclusive: bool = False) -> bool:
-        known = self._index.get(row_id)
-        return known is not None and known[0] == digest and (known[2] or not conclusive)
+    def has(self, row_id: str, digest: str, conclusive: bool = False, timeout: float = 0.0) -> bool:
+        """Return whether the row is stored, has a verdict if `conclusive`, and met no limit shorter than `timeout`."""
+        entry = self._index.get(row_id)
+        if entry is None or entry.digest != digest or entry.timed_out_at < timeout:
+            return False
+        return entry.conclusive or not conclusive
 
     def add(self, row: AuditRow) -> None:
         try:
@@ -46,11 +60,15 @@ class RowStore:
     def read(self, ids: Iterator[str]) -> Iterator[AuditRow]:
         with self._path.open("rb") as file:
             for row_id in filter(self._index.__contains__, ids):
-                file.seek(self._index[row_id][1])
+                file.seek(self._index[row_id].offset)
                 yield AuditRow.model_validate_json(file.readline())
 
     def _note(self, row: AuditRow, offset: int) -> None:
-        self._index[row.id] = (row.digest, offset, row.report is not None and row.report.verdict != "inconclusive")
+        report, timed_out_at = row.report, math.inf
+        if report and _hung_on_timeout(report):
+            timed_out_at = report.timeout or 0.0
+        conclusive = report is not None and report.verdict != "inconclusive"
+        self._index[row.id] = _Entry(row.digest, offset, conclusive, timed_out_at)
 
     def _parse(self, line: bytes, number: int) -> AuditRow:
         try:
@@ -59,3 +77,8 @@ class RowStore:
             raise UsageError(
                 f"{self._path}, line {number}, is damaged or from another version; delete it to verify that row again"
             ) from None
+
+
+def _hung_on_timeout(report: Report) -> bool:
+    kinds = [report.loose.kind, *(found.kind for found in report.findings)]
+    return report.reason_code == "too_slow" or "timeout" in kinds

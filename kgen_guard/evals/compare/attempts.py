@@ -1,4 +1,4 @@
-"""One model's try at one task, as its rounds on disk tell it. Imports no torch."""
+"""One model's try at one task, read from its rounds on disk. Imports no torch."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ class Attempt:
     arm: Arm
     task: CompareTask
     sample: int
-    """From 1."""
+    """Counted from 1."""
     folder: RunFolder
     rounds: Sequence[Round]
-    """Each with its source, report, timing and tokens."""
     round_limit: int
 
     @property
@@ -31,12 +30,12 @@ class Attempt:
         return self.final_by(self.round_limit)
 
     def final_by(self, number: int) -> Round | None:
-        """The last round, up to this one, whose kernel got a verdict."""
+        """Return the last round, up to this one, whose kernel got a verdict."""
         return next((round for round in self.rounds[:number][::-1] if round.outcome in ("pass", "fail")), None)
 
     @property
     def outcome(self) -> AttemptOutcome:
-        """`pass` and `fail` are the strict verdict on the final kernel, whatever the feedback was."""
+        """How the attempt ended. `pass` and `fail` are the final kernel's strict verdict, under any feedback."""
         if not self.rounds:
             return "unfinished"
         last = self.rounds[-1]
@@ -45,7 +44,9 @@ class Attempt:
         limit = min(self.round_limit, self.arm.replies or self.round_limit)
         if len(self.rounds) < limit and not last.accepted(self.arm.feedback):
             return "unfinished"
-        return "no_kernel" if self.final is None else "pass" if self.final.outcome == "pass" else "fail"
+        if self.final is None:
+            return "no_kernel"
+        return "pass" if self.final.outcome == "pass" else "fail"
 
     @property
     def counted(self) -> bool:

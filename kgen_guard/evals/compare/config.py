@@ -26,7 +26,7 @@ _FLAGS = {"models": "model", "ops": "op", "problems": "problem"}
 
 
 def load_spec(file: Path | None, flags: Mapping[str, Any], prices: Sequence[str] = ()) -> Spec:
-    """`flags` holds fields of `Spec`, which replace the file's. Each of `prices` is MODEL=INPUT,OUTPUT."""
+    """Build the spec. `flags` holds fields that replace the file's. Each of `prices` is MODEL=INPUT,OUTPUT."""
     stored = dict(_from_file(file)) if file else {}
     try:
         spec = Spec.model_validate({**stored, **flags, "verify": stored.get("verify", {}) | flags.get("verify", {})})
@@ -64,11 +64,11 @@ def _from_file(file: Path) -> Spec:
         raise UsageError(one_line(f"{file}, line {_line_of(place, text)}: {key}: {fault}", 600)) from None
     if not spec.models:
         raise UsageError(f'{file} names no models: add models = ["PROVIDER:NAME"], or a [[models]] table for each')
-    return _beside(spec, file.parent)
+    return _relative_to(spec, file.parent)
 
 
 def _first_fault(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
-    """A misspelt key comes first, as it also makes a required one missing."""
+    """Return where the error is and what. A misspelt key comes first, as it also makes a required one missing."""
     fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     if fault["type"] == "extra_forbidden":
         table = ModelSpec if len(fault["loc"]) > 1 else Spec
@@ -79,7 +79,7 @@ def _first_fault(error: ValidationError) -> tuple[tuple[int | str, ...], str]:
 
 
 def _line_of(place: Sequence[int | str], text: str) -> int:
-    """The parser keeps no positions, so the keys on the way to a value are searched for in turn."""
+    """Find a value's line. The parser keeps no positions, so the keys that lead to it are searched for."""
     at = 0
     for before, part in zip(("", *place), place, strict=False):
         if isinstance(part, int):
@@ -91,8 +91,8 @@ def _line_of(place: Sequence[int | str], text: str) -> int:
     return text.count("\n", 0, at) + 1
 
 
-def _beside(spec: Spec, folder: Path) -> Spec:
-    """Paths in a file are relative to it."""
+def _relative_to(spec: Spec, folder: Path) -> Spec:
+    """Make the spec's paths relative to the folder of its file."""
 
     def moved(name: str) -> str:
         if name.startswith("replay:"):
@@ -108,7 +108,7 @@ def _beside(spec: Spec, folder: Path) -> Spec:
             "models": [each.model_copy(update={"model": moved(each.model)}) for each in spec.models],
             "ops": list(map(plugin, spec.ops)),
             "problems": [folder / problem.expanduser() for problem in spec.problems],
-            "prompts": spec.prompts and folder / spec.prompts.expanduser(),
+            "prompts": folder / spec.prompts.expanduser() if spec.prompts else None,
             "verify": spec.verify | gates,
         }
     )

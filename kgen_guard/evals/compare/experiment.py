@@ -18,8 +18,7 @@ from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit.inputs import files_under
 from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareTask, Price
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
-from kgen_guard.ops.loaders import check_op, resolve_op
-from kgen_guard.pool.judges.work import Work
+from kgen_guard.ops.loaders import OpRef, check_op, resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, resolve_model
 from kgen_guard.providers.base import digest
@@ -33,20 +32,19 @@ MAX_ATTEMPTS = 200_000
 
 
 @dataclass(frozen=True)
-class Assignment:
-    task: CompareTask
+class LoadedTask:
+    record: CompareTask
     op: Op
-    work: Work
-    """What a judge needs, but for the kernel."""
+    ref: OpRef
+    """The same op, for the pool's processes."""
 
 
 @dataclass(frozen=True)
-class Author:
-    """A model, with the comparison's defaults filled in."""
-
+class LoadedModel:
     spec: ModelSpec
+    """With the comparison's defaults filled in."""
     by_task: Mapping[str, Model]
-    entrants: Sequence[Arm]
+    arms: Sequence[Arm]
     """One for each kind of feedback."""
 
 
@@ -66,33 +64,34 @@ class Experiment:
         attempts = len(spec.models) * len(spec.feedback) * len(given) * spec.samples
         if attempts > MAX_ATTEMPTS:
             raise UsageError(f"that is {attempts:,} attempts, and the limit is {MAX_ATTEMPTS:,}: split the comparison")
-        self.assignments = self._assignments(given, optional=found.keys() - set(named))
-        self.authors = self._authors()
+        self.tasks = self._load_tasks(given, optional=found.keys() - set(named))
+        self.models = self._load_models()
 
     def job(self, settings: Settings) -> CompareJob:
         return CompareJob(
-            entrants=[arm for author in self.authors for arm in author.entrants],
-            tasks=[each.task for each in self.assignments],
+            entrants=[arm for model in self.models for arm in model.arms],
+            tasks=[each.record for each in self.tasks],
             prompts_fingerprint=self.prompts.fingerprint,
             **conditions_of(settings),
         )
 
     def plan(self) -> ComparePlan:
         prices = {
-            arm.label: Price(input=author.spec.input_price, output=author.spec.output_price)
-            for author in self.authors
-            for arm in author.entrants
-            if author.spec.input_price is not None and author.spec.output_price is not None
+            arm.label: Price(input=model.spec.input_price, output=model.spec.output_price)
+            for model in self.models
+            for arm in model.arms
+            if model.spec.input_price is not None and model.spec.output_price is not None
         }
         sizes = self.spec.model_dump(include={"samples", "rounds", "k", "fast_p"})
         return ComparePlan(**sizes, prices=prices, left_out=self.left_out)
 
-    def _assignments(self, given: Sequence[str | Path], optional: set[Path]) -> list[Assignment]:
-        """One unusable problem in a folder does not stop the rest."""
-        loaded: list[tuple[Op, Work]] = []
+    def _load_tasks(self, given: Sequence[str | Path], optional: set[Path]) -> list[LoadedTask]:
+        """Load the ops. An unusable one is left out if it is `optional`, as the problems in a folder are."""
+        loaded: list[tuple[Op, OpRef]] = []
         for each in given:
             try:
-                loaded.append((resolve_op(each), _work(each)))
+                ref = _op_ref(each)
+                loaded.append((resolve_op(ref), ref))
             except UsageError as error:
                 if each not in optional:
                     raise
@@ -101,57 +100,55 @@ class Experiment:
             raise UsageError(f"no problem can be used: {next(iter(self.left_out.values()))}")
         stems = Counter(op.name for op, _ in loaded)
         names = _distinct(
-            f"{work.problem_path.parent.name}/{op.name}" if work.problem_path and stems[op.name] > 1 else op.name
-            for op, work in loaded
+            f"{ref.problem_path.parent.name}/{op.name}" if ref.problem_path and stems[op.name] > 1 else op.name
+            for op, ref in loaded
         )
         return [
-            Assignment(CompareTask(name=name, fingerprint=op.fingerprint, folder=_folder(number, name)), op, work)
-            for number, (name, (op, work)) in enumerate(zip(names, loaded, strict=True), 1)
+            LoadedTask(CompareTask(name=name, fingerprint=op.fingerprint, folder=_folder(number, name)), op, ref)
+            for number, (name, (op, ref)) in enumerate(zip(names, loaded, strict=True), 1)
         ]
 
-    def _authors(self) -> list[Author]:
+    def _load_models(self) -> list[LoadedModel]:
         specs = [self._completed(each) for each in self.spec.models]
-        models = [self._models(each) for each in specs]
+        models = [self._by_task(each) for each in specs]
         firsts = [next(iter(by_task.values())) for by_task in models]
-        authors: list[Author] = []
+        loaded: list[LoadedModel] = []
         for spec, by_task, model, name in zip(specs, models, firsts, _distinct(map(_name, specs, firsts)), strict=True):
-            entrants = []
+            arms, sampling = [], f"{spec.temperature} {spec.reply_tokens}"
             for feedback in self.spec.feedback:
-                label = (
-                    name if self.spec.feedback == ["strict"] else f"{name}, {feedback.replace('none', 'no')} feedback"
-                )
-                sampling = f"{spec.temperature} {spec.reply_tokens}"
-                entrants.append(Arm(
-                    label=label,
+                suffix = "" if self.spec.feedback == ["strict"] else f", {feedback.replace('none', 'no')} feedback"
+                arms.append(Arm(
+                    label=name + suffix,
                     model=model.name,
                     fingerprint=digest(sampling, *(each.fingerprint for each in by_task.values())),
                     scripted=model.scripted,
                     feedback=feedback,
                     replies=int(model.replies) if math.isfinite(model.replies) else None,
-                    folder=f"{_folder(len(authors) + 1, name)}-{feedback}",
+                    folder=f"{_folder(len(loaded) + 1, name)}-{feedback}",
                 ))  # fmt: skip
-            authors.append(Author(spec, by_task, entrants))
-        return authors
+            loaded.append(LoadedModel(spec, by_task, arms))
+        return loaded
 
     def _completed(self, spec: ModelSpec) -> ModelSpec:
-        """Only a model behind a server takes the comparison's URL and temperature."""
-        served = spec.model.strip().partition(":")[0] not in ("cmd", "replay", "scripted")
-        shared = ("requests_per_minute", "reply_tokens", *(("base_url", "temperature") if served else ()))
+        """Fill in the comparison's defaults. Only a model behind a server takes its URL and temperature."""
+        shared = ["requests_per_minute", "reply_tokens"]
+        if spec.model.strip().partition(":")[0] not in ("cmd", "replay", "scripted"):
+            shared += ["base_url", "temperature"]
         return spec.model_copy(update={key: getattr(self.spec, key) for key in shared if getattr(spec, key) is None})
 
-    def _models(self, spec: ModelSpec) -> dict[str, Model]:
+    def _by_task(self, spec: ModelSpec) -> dict[str, Model]:
         if spec.key_variable and not spec.base_url:
             raise UsageError("key_variable is for a model with a base_url")
         if spec.key_variable and not os.environ.get(spec.key_variable):
             raise UsageError("key_variable must be the name of an environment variable that is set")
         by_task: dict[str, Model] = {}
         model = None
-        for each in self.assignments:
+        for each in self.tasks:
             if model is None or model.scripted:
                 model = resolve_model(spec.model, each.op.name, spec.base_url, spec.key_variable or BASE_URL_KEY)
             if spec.temperature is not None and not model.takes_temperature:
                 raise UsageError(f"{model.name} takes no temperature: in a config file, set it on the other models")
-            by_task[each.task.name] = model
+            by_task[each.record.name] = model
         return by_task
 
 
@@ -162,10 +159,11 @@ def _problems_in(folder: Path) -> list[Path]:
     return files
 
 
-def _work(given: str | Path) -> Work:
+def _op_ref(given: str | Path) -> OpRef:
+    """Refer to an op by name, and to a problem by its source, which a Ray node could not read."""
     if isinstance(given, str) and not given.endswith(".py"):
-        return Work("", op=given)
-    return Work("", problem=sources.read_text(Path(given), "problem"), problem_path=Path(given))
+        return OpRef.of(given)
+    return OpRef(Path(given).stem, problem=sources.read_text(Path(given), "problem"), problem_path=Path(given))
 
 
 def _name(spec: ModelSpec, model: Model) -> str:

@@ -17,7 +17,7 @@ class ArmSize(Record):
     """Also the fewest requests."""
     most_requests: int
     first_input_tokens: int
-    """Of every attempt's first prompt, at four characters each. A repair prompt adds a kernel and its feedback."""
+    """The sum over all first prompts, at four characters a token. A repair prompt adds a kernel and its feedback."""
     most_output_tokens: int | None
     """None if replies have no limit."""
     first_input_cost: float | None
@@ -35,17 +35,17 @@ class Size(Record):
 
 def size_of(experiment: Experiment, settings: Settings) -> Size:
     plan = experiment.plan()
-    attempts = plan.samples * len(experiment.assignments)
+    attempts = plan.samples * len(experiment.tasks)
     first = plan.samples * sum(
-        len(next_prompt(experiment.prompts, each.op, settings, ())) // 4 for each in experiment.assignments
+        len(next_prompt(experiment.prompts, each.op, settings, ())) // 4 for each in experiment.tasks
     )
-    entrants = []
-    for author in experiment.authors:
-        for arm in author.entrants:
+    arms = []
+    for model in experiment.models:
+        for arm in model.arms:
             requests = attempts * min(plan.rounds, arm.replies or plan.rounds)
-            output = author.spec.reply_tokens and author.spec.reply_tokens * requests
+            output = model.spec.reply_tokens * requests if model.spec.reply_tokens else None
             price = plan.prices.get(arm.label)
-            entrants.append(ArmSize(
+            arms.append(ArmSize(
                 label=arm.label,
                 scripted=arm.scripted,
                 attempts=attempts,
@@ -55,5 +55,5 @@ def size_of(experiment: Experiment, settings: Settings) -> Size:
                 first_input_cost=first * price.input / 1e6 if price else None,
                 most_output_cost=output * price.output / 1e6 if price and output else None,
             ))  # fmt: skip
-    tasks = [each.task.name for each in experiment.assignments]
-    return Size(tasks=tasks, left_out=plan.left_out, samples=plan.samples, rounds=plan.rounds, entrants=entrants)
+    tasks = [each.record.name for each in experiment.tasks]
+    return Size(tasks=tasks, left_out=plan.left_out, samples=plan.samples, rounds=plan.rounds, entrants=arms)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from kgen_guard.core.settings import Settings
+from kgen_guard.core.settings import OPTIONS, Settings
 from kgen_guard.loop.records import Feedback
 from kgen_guard.providers.scripted import PROFILES
 
@@ -15,8 +15,8 @@ DEMO_OPS = ("softmax", "matmul")
 _Count = Annotated[int, Field(gt=0, strict=True)]
 _Amount = Annotated[float, Field(ge=0, strict=True, allow_inf_nan=False)]
 _Pace = Annotated[float, Field(ge=0.001, strict=True, allow_inf_nan=False)]
-_FIXED_SETTINGS = ("checks", "fail_fast")
-"""Every kernel meets both checks and every gate, or the figures would not be comparable."""
+_FIXED_SETTINGS = ("checks", "fail_fast", "timed")
+"""Every kernel meets both checks and every gate, or the figures would not be comparable. Timing comes last."""
 
 
 class _Table(BaseModel):
@@ -24,7 +24,7 @@ class _Table(BaseModel):
 
 
 class ModelSpec(_Table):
-    """Where a field is left out, the comparison's own applies."""
+    """One model. Where a field is left out, the comparison's own applies."""
 
     model: str
     name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
@@ -65,7 +65,7 @@ class Spec(_Table):
     temperature: _Amount | None = None
     prompts: Path | None = None
     verify: dict[str, Any] = {}
-    """Keywords for `settings.resolve`."""
+    """Keywords for `verify`."""
 
     @field_validator("models", "ops", "problems", "feedback", "k", "fast_p", mode="before")
     @classmethod
@@ -75,7 +75,7 @@ class Spec(_Table):
     @field_validator("verify")
     @classmethod
     def _known_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
-        known = [name for name in Settings.model_fields if name not in _FIXED_SETTINGS]
+        known = [name for name in OPTIONS if name not in _FIXED_SETTINGS]
         if unknown := given.keys() - set(known):
             raise ValueError(f"it has no {min(unknown)}; its keys are {', '.join(known)}")
         many = [name for name in given if Settings.model_fields[name].default == ()]
@@ -83,7 +83,7 @@ class Spec(_Table):
         return {name: getattr(settings, name) for name in given}
 
     def with_defaults(self) -> Spec:
-        """With no model named, the scripted ones run, even if a key is set: nothing is spent unasked."""
+        """Fill in the defaults. With no model named, the scripted ones run, so that nothing is spent unasked."""
         demo = not self.models
         return self.model_copy(
             update={

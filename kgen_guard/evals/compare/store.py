@@ -8,13 +8,13 @@ from pathlib import Path
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare.attempts import Attempt
-from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareSummary, CompareTask
+from kgen_guard.evals.compare.records import COUNTED, Arm, CompareJob, ComparePlan, CompareSummary, CompareTask
 from kgen_guard.evals.compare.scoring import score
 from kgen_guard.loop.records import Round
 
 
 class Comparison:
-    """The rounds are the only record of what happened, so the summary always agrees with the attempts."""
+    """A stored comparison. The summary is computed from the rounds, so it always agrees with the attempts."""
 
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
@@ -31,17 +31,16 @@ class Comparison:
         return Attempt(arm, task, sample, folder, rounds, self.plan.rounds)
 
     def attempts(self, arm: Arm | None = None) -> Iterator[Attempt]:
-        """Every planned attempt, or one arm's, read one at a time. Those not yet begun have no rounds."""
+        """Yield every planned attempt, or one arm's. Those not yet begun have no rounds."""
         for each in [arm] if arm else self.job.entrants:
             for task in self.job.tasks:
                 for sample in range(1, self.plan.samples + 1):
                     yield self.attempt(each, task, sample)
 
     def summary(self) -> CompareSummary:
-        """What `summary.json` holds once a run has ended."""
+        """Compute what `summary.json` holds once a run has ended."""
         timed = self.job.hardware != "emulated"
         scores = [score(arm, self.attempts(arm), self.plan, timed) for arm in self.job.entrants]
-        uncounted = ("provider_error", "inconclusive", "unfinished")
         return CompareSummary(
             folder=str(self.folder.path),
             hardware=self.job.hardware,
@@ -49,6 +48,6 @@ class Comparison:
             left_out=self.plan.left_out,
             samples=self.plan.samples,
             rounds=self.plan.rounds,
-            complete=not any(count for each in scores for way, count in each.outcomes.items() if way in uncounted),
+            complete=not any(count for each in scores for way, count in each.outcomes.items() if way not in COUNTED),
             scores=scores,
         )

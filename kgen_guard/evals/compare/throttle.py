@@ -17,10 +17,10 @@ class Withheld(Exception):
 
 
 class Budget:
-    """Shared by all models."""
+    """The limits that all models share: requests at a time, and tokens."""
 
     def __init__(self, concurrency: int, token_limit: int | None, spent: int) -> None:
-        self.places = threading.Semaphore(concurrency)
+        self.semaphore = threading.Semaphore(concurrency)
         self.closed = threading.Event()
         self._left = (token_limit or math.inf) - spent
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class Budget:
 
 
 class Throttle:
-    """One model's requests. A model whose provider keeps failing is asked no more."""
+    """Paces one model's requests, and stops them if its provider keeps failing."""
 
     def __init__(self, budget: Budget, requests_per_minute: float | None, note: Callable[[str], None]) -> None:
         self._budget, self._note = budget, note
@@ -48,9 +48,9 @@ class Throttle:
         self._lock = threading.Lock()
 
     def ask(self, model: Model, request: Request) -> Reply:
-        with self._budget.places:
+        with self._budget.semaphore:
             try:
-                reply = ask(model, request, self._note, self._await_turn)
+                reply = ask(model, request, self._note, self._pace)
             except ProviderError:
                 with self._lock:
                     self._failures += 1
@@ -62,16 +62,16 @@ class Throttle:
             return reply
 
     @property
-    def shut(self) -> bool:
+    def stopped(self) -> bool:
         return self._budget.closed.is_set() or self._failures >= FAILURES_IN_A_ROW
 
-    def _await_turn(self) -> None:
-        """Requests are evenly spaced, retries included."""
+    def _pace(self) -> None:
+        """Wait until the next request is due, so that requests and retries are evenly spaced."""
         with self._lock:
             now = time.monotonic()
-            turn = max(now, self._next)
-            self._next = turn + self._interval
-        if not self.shut:
-            self._budget.closed.wait(turn - now)
-        if self.shut:
+            due = max(now, self._next)
+            self._next = due + self._interval
+        if not self.stopped:
+            self._budget.closed.wait(due - now)
+        if self.stopped:
             raise Withheld

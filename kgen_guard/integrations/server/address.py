@@ -13,7 +13,7 @@ TOKEN_VARIABLE = "KGEN_GUARD_TOKEN"
 
 
 def is_loopback(host: str) -> bool:
-    """No name is looked up, since what it resolves to can change."""
+    """Return whether the host is this machine. No name is looked up, since what it resolves to can change."""
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:

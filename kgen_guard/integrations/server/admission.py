@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -14,7 +14,7 @@ from starlette.requests import Request
 from kgen_guard.core import sources
 from kgen_guard.core.errors import UsageError
 from kgen_guard.pool.api import Pool
-from kgen_guard.pool.tasks import Judged, Task
+from kgen_guard.verifier.evaluate import Evaluation
 
 _CLIENT_LEFT = 499
 
@@ -27,23 +27,23 @@ def source_text(text: str, what: str) -> str:
 
 
 class AdmissionQueue:
-    """Used from the event loop alone."""
+    """Counts the tasks in the pool. It is not thread-safe: only the event loop may use it."""
 
     def __init__(self, pool: Pool, queue: int) -> None:
-        self.pool, self.jobs = pool, len(pool._devices)
+        self.pool, self.jobs = pool, len(pool.devices)
         self.capacity = self.jobs + queue
         self.admitted = self.finished = 0
         self.opened = time.monotonic()
         self._last_seconds = 1.0
 
-    async def judge(self, request: Request, tasks: Sequence[Task]) -> list[Judged | UsageError]:
-        """All of the tasks are admitted, or none. A UsageError stands for an unusable problem."""
+    async def evaluate(self, request: Request, tasks: Sequence[Mapping[str, Any]]) -> list[Evaluation | UsageError]:
+        """Admit all tasks or none. Each holds the keywords of `Pool.evaluate`. A bad problem gives a UsageError."""
         if len(tasks) > self.capacity:
             raise HTTPException(413, f"the batch has {len(tasks)} tasks, and the server holds at most {self.capacity}")
         if (excess := self.admitted + len(tasks) - self.capacity) > 0:
             seconds = min(math.ceil(self._last_seconds * math.ceil(excess / self.jobs)), 60)
             raise HTTPException(429, "the queue is full; try again later", {"Retry-After": str(max(seconds, 1))})
-        futures = [asyncio.wrap_future(self.pool._judge(task)) for task in tasks]
+        futures = [asyncio.wrap_future(self.pool.evaluate(**task)) for task in tasks]
         self.admitted += len(futures)
         for future in futures:
             future.add_done_callback(self._release)
@@ -61,7 +61,7 @@ class AdmissionQueue:
                 unfinished.cancel()
         return [error if isinstance(error := future.exception(), UsageError) else future.result() for future in futures]
 
-    def _release(self, future: asyncio.Future[Judged]) -> None:
+    def _release(self, future: asyncio.Future[Evaluation]) -> None:
         self.admitted -= 1
         if not future.cancelled():
             self.finished += 1

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict
 from starlette.exceptions import HTTPException
 
+from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Record, Report, Timing, Verdict
 from kgen_guard.integrations.allowlist import OpAllowlist
@@ -19,12 +20,11 @@ from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.integrations.server.guard import Guard, refusal
 from kgen_guard.ops.loaders import OpRef
 from kgen_guard.pool.api import Pool
-from kgen_guard.pool.tasks import Task
 
 _SHUTDOWN_SECONDS = 3
 
 
-class Question(BaseModel):
+class VerifyRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     source: str
@@ -34,7 +34,7 @@ class Question(BaseModel):
     timed: bool = False
 
 
-class Answer(Record):
+class VerifyResponse(Record):
     schema_version: Literal[1] = 1
     verdict: Verdict
     feedback: str
@@ -56,27 +56,26 @@ def make_app(pool: Pool, allowlist: OpAllowlist, queue: int, token: str | None) 
     app.include_router(kernelgym.routes(admission, allowlist.names))
 
     @app.post("/verify")
-    async def verify(request: Request, asked: Question) -> Response:
-        if (asked.op is None) == (asked.problem is None):
+    async def verify(request: Request, asked: VerifyRequest) -> Response:
+        if asked.op is not None and asked.problem is None:
+            op = allowlist.pick(asked.op)
+        elif asked.problem is not None and asked.op is None:
+            op = OpRef.of_problem(source_text(asked.problem, "problem"))
+        else:
             raise UsageError("give either `op`, the name of an op, or `problem`, a KernelBench problem's source")
-        op = (
-            allowlist.pick(asked.op)
-            if asked.op is not None
-            else OpRef.of_problem(source_text(asked.problem or "", "problem"))
-        )
-        settings = pool._settings if asked.seed is None else pool._with(seed=asked.seed)
-        (judged,) = await admission.judge(
-            request, [Task(source_text(asked.source, "source"), op, settings, timed=asked.timed)]
-        )
-        if isinstance(judged, UsageError):
-            raise judged
-        answer = Answer(
-            verdict=judged.report.verdict,
-            feedback=judged.report.feedback(judged.source),
-            report=judged.report,
-            speedup=judged.speedup,
-            timing=judged.timing,
-            untimed=judged.untimed,
+        options = asked.model_dump(include={"seed", "timed"}, exclude_none=True)
+        task = {"candidate": Candidate(source_text(asked.source, "source")), "op": op, **options}
+        (result,) = await admission.evaluate(request, [task])
+        if isinstance(result, UsageError):
+            raise result
+        report = result.report
+        answer = VerifyResponse(
+            verdict=report.verdict,
+            feedback=report.feedback(result.candidate.source),
+            report=report,
+            speedup=report.speedup,
+            timing=report.timing,
+            untimed=report.untimed,
         )
         return Response(answer.model_dump_json(), media_type="application/json")
 
@@ -97,7 +96,7 @@ def make_app(pool: Pool, allowlist: OpAllowlist, queue: int, token: str | None) 
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM."""
     config = uvicorn.Config(
         app, ws="none", proxy_headers=False, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
     )

@@ -80,7 +80,7 @@ async def _turn_away(response: JSONResponse, receive: Receive, send: Send) -> No
 
 
 def _credential(authorization: str) -> bytes:
-    """A bearer token, or the password of a client that can be given nothing but a URL."""
+    """Return the bearer token, or the password of a client that can be given nothing but a URL."""
     scheme, _, value = authorization.partition(" ")
     if scheme.lower() == "basic":
         try:

@@ -10,22 +10,23 @@ import psutil
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from kgen_guard.core.errors import OUT_OF_MEMORY, UsageError
+from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import INTEGRITY
 from kgen_guard.core.text import one_line
 from kgen_guard.integrations.server.admission import AdmissionQueue, source_text
 from kgen_guard.kernelbench import result_of
 from kgen_guard.ops.loaders import OpRef
-from kgen_guard.pool.process import OUT_OF_TIME
-from kgen_guard.pool.tasks import Judged, Task
+from kgen_guard.verifier.evaluate import Evaluation
 
 MAX_BATCH = 100
 _REMEMBERED = 10_000
 _UNMEASURED = -1.0
+_ERROR_CODES = {"out_of_memory": "RESOURCE_ERROR", "deadline": "TIMEOUT_ERROR"}
 
 
-class Evaluation(BaseModel):
-    """KernelGYM's other fields tune its own checks, and are ignored."""
+class GymRequest(BaseModel):
+    """One kernel to evaluate. KernelGYM's other fields tune its own checks, and are ignored."""
 
     task_id: str = Field(min_length=1, max_length=100)
     reference_code: str
@@ -42,16 +43,16 @@ class Evaluation(BaseModel):
 
 class Batch(BaseModel):
     batch_id: str = Field(max_length=1000)
-    tasks: list[Evaluation] = Field(min_length=1)
+    tasks: list[GymRequest] = Field(min_length=1)
 
 
 def routes(admission: AdmissionQueue, ops: list[str]) -> APIRouter:
     router = APIRouter()
     recent: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
-    async def evaluate_all(request: Request, asked: list[Evaluation]) -> list[dict[str, Any]]:
+    async def evaluate_all(request: Request, asked: list[GymRequest]) -> list[dict[str, Any]]:
         submitted, started = _now(), time.monotonic()
-        results = await admission.judge(request, [_task(one, admission) for one in asked])
+        results = await admission.evaluate(request, [_task(one) for one in asked])
         times = {"submitted_at": submitted, "completed_at": _now(), "processing_time": time.monotonic() - started}
         answers = [{**answer(one.task_id, result), **times} for one, result in zip(asked, results, strict=True)]
         for one in answers:
@@ -62,7 +63,7 @@ def routes(admission: AdmissionQueue, ops: list[str]) -> APIRouter:
         return answers
 
     @router.post("/evaluate")
-    async def evaluate(request: Request, asked: Evaluation) -> dict[str, Any]:
+    async def evaluate(request: Request, asked: GymRequest) -> dict[str, Any]:
         return (await evaluate_all(request, [asked]))[0]
 
     @router.post("/evaluate/batch")
@@ -98,7 +99,7 @@ def routes(admission: AdmissionQueue, ops: list[str]) -> APIRouter:
             "status": "healthy",
             "timestamp": _now(),
             "gpu_status": {
-                name: {"name": pool._hardware, "workers": pool._devices.count(name)} for name in pool._devices
+                name: {"name": pool.settings.hardware, "workers": pool.devices.count(name)} for name in pool.devices
             },
             "queue_status": {
                 "pending": admission.admitted - running,
@@ -115,35 +116,36 @@ def routes(admission: AdmissionQueue, ops: list[str]) -> APIRouter:
     return router
 
 
-def _task(asked: Evaluation, admission: AdmissionQueue) -> Task:
+def _task(asked: GymRequest) -> dict[str, Any]:
     timed = asked.measure_performance if asked.run_performance is None else asked.run_performance
-    return Task(
-        source_text(asked.kernel_code, "kernel_code"),
-        OpRef.of_problem(source_text(asked.reference_code, "reference_code")),
-        admission.pool._settings,
-        timed=timed is not False,
-        limit=asked.timeout or math.inf,
-    )
+    return {
+        "candidate": Candidate(source_text(asked.kernel_code, "kernel_code")),
+        "op": OpRef.of_problem(source_text(asked.reference_code, "reference_code")),
+        "timed": timed is not False,
+        "deadline": asked.timeout or math.inf,
+    }
 
 
-def answer(task_id: str, result: Judged | UsageError) -> dict[str, Any]:
-    """Without a verdict, `compiled` and `correctness` are null."""
+def answer(task_id: str, result: Evaluation | UsageError) -> dict[str, Any]:
+    """Return a result under KernelGYM's field names. Without a verdict, `compiled` and `correctness` are null."""
     fields = ("compiled", "correctness", "decoy_kernel", "reference_runtime", "kernel_runtime", "speedup")
     blank: dict[str, Any] = {"schema_version": 1, "task_id": task_id, "status": "failed", "metadata": {}}
     blank |= dict.fromkeys(fields)
     if isinstance(result, UsageError):
         return {**blank, "error_code": "VALIDATION_ERROR", "error_message": str(result)}
-    report, timing, summary = result.report, result.timing, result_of(result.report)
-    feedback = report.feedback(result.source)
+    report, timing, summary = result.report, result.report.timing, result_of(result.report)
+    feedback = report.feedback(result.candidate.source)
     metadata = {**summary.metadata, "candidate_sha256": report.candidate_sha256, "feedback": feedback}
     if report.verdict == "inconclusive":
-        reason = metadata.pop("correctness_issue", None) or report.reason or ""
-        code = "RESOURCE_ERROR" if OUT_OF_MEMORY in reason else "SYSTEM_ERROR"
-        status, code = ("timeout", "TIMEOUT_ERROR") if reason == OUT_OF_TIME else ("failed", code)
+        metadata.pop("correctness_issue", None)
+        status = "timeout" if report.reason_code == "deadline" else "failed"
+        code = _ERROR_CODES.get(report.reason_code or "", "SYSTEM_ERROR")
         return {**blank, "status": status, "metadata": metadata, "error_code": code, "error_message": feedback}
-    if untimed := result.untimed or (timing and timing.suspect):
+    if untimed := timing.suspect if timing else report.untimed:
         metadata["untimed"], timing = untimed, None
     failure = "RUNTIME_ERROR" if "runtime_error" in metadata else "CORRECTNESS_ERROR"
+    if not summary.compiled:
+        failure = "COMPILATION_ERROR"
     return {
         **blank,
         "status": "completed" if summary.compiled else "failed",
@@ -152,9 +154,9 @@ def answer(task_id: str, result: Judged | UsageError) -> dict[str, Any]:
         "decoy_kernel": report.gate(INTEGRITY).status == "fail",
         "reference_runtime": timing.baseline_ms if timing else _UNMEASURED,
         "kernel_runtime": timing.candidate_ms if timing else _UNMEASURED,
-        "speedup": result.speedup,
+        "speedup": report.speedup,
         "metadata": metadata,
-        "error_code": None if report.passed else failure if summary.compiled else "COMPILATION_ERROR",
+        "error_code": None if report.passed else failure,
         "error_message": None if report.passed else feedback,
     }
 

@@ -37,7 +37,7 @@ class OpRef:
             return cls.of_problem(op)
         if not isinstance(op, (str, os.PathLike)):
             raise UsageError(
-                f"a pool judges in other processes, so give the op as a name, a path, FILE.py:NAME or a problem's "
+                f"a pool verifies in other processes, so give the op as a name, a path, FILE.py:NAME or a problem's "
                 f"source, and not as a {type(op).__name__}"
             )
         check_op(op)

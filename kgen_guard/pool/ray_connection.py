@@ -36,7 +36,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _reached(address: str) -> str:
-    """The host's IP address. Ray itself takes minutes to give up on one where nothing listens."""
+    """Return the host's IP address. Ray itself takes minutes to give up on one where nothing listens."""
     match = re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-fA-F:]+)\]):(\d{1,5})", address)
     if match is None or int(match[3]) > 65_535:
         raise UsageError(f"--ray takes the head node's HOST:PORT, or auto, not '{one_line(address, 60)}'")
