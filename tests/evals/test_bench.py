@@ -26,7 +26,7 @@ SMALL = {"head_size": 8, "dtype": "fp32"}
 PLAN = Plan(ops=["gdn_backward"], shapes=[(1, 5, 2)], backends=["auto"], decay=0.05, peers=True, **SMALL)
 
 
-class Stage:
+class FakeBench:
     """A GPU, gold, fla and FlashQLA, all pretended. Gold's backward takes 2 ms, and a peer's as many as T."""
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -87,8 +87,8 @@ class Stage:
 
 
 @pytest.fixture
-def stage(monkeypatch: pytest.MonkeyPatch) -> Stage:
-    return Stage(monkeypatch)
+def fake(monkeypatch: pytest.MonkeyPatch) -> FakeBench:
+    return FakeBench(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,8 @@ def test_errors_are_those_of_the_first_tokens_of_the_timed_shape(monkeypatch: py
     assert set(work.errors(lambda **x: [math.nan * forward(**x)[0]]).values()) == {math.inf}
 
 
-def test_every_member_is_measured_beside_its_peers(stage: Stage, capsys: pytest.CaptureFixture[str]) -> None:
-    stage.installed.add("flash_qla")
+def test_every_member_is_measured_beside_its_peers(fake: FakeBench, capsys: pytest.CaptureFixture[str]) -> None:
+    fake.installed.add("flash_qla")
     bench(["all"], ["1,4,2", "2,16,1"], as_json=True, **SMALL)
     printed = capsys.readouterr()
     result = json.loads(printed.out)
@@ -157,16 +157,16 @@ def test_every_member_is_measured_beside_its_peers(stage: Stage, capsys: pytest.
     assert "4.00x" in printed.err
 
 
-def test_the_hopper_guard_is_lifted_reported_and_put_back(stage: Stage) -> None:
-    stage.complaint, environment = "Triton on Hopper GPUs produces incorrect results", dict(os.environ)
+def test_the_hopper_guard_is_lifted_reported_and_put_back(fake: FakeBench) -> None:
+    fake.complaint, environment = "Triton on Hopper GPUs produces incorrect results", dict(os.environ)
     result = run.run(PLAN)
     assert [one.contender for one in result.measurements] == ["gold auto", "fla"]
-    assert (stage.guard.TRITON_ABOVE_3_7_1, dict(os.environ)) == (False, environment)
+    assert (fake.guard.TRITON_ABOVE_3_7_1, dict(os.environ)) == (False, environment)
     assert ["guard was lifted" in note for note in result.notes] == [True]
 
 
-def test_a_peers_failure_is_a_note_and_results_come_one_by_one(stage: Stage) -> None:
-    stage.complaint, stage.installed = "unsupported dtype", {"fla", "flash_qla"}
+def test_a_peers_failure_is_a_note_and_results_come_one_by_one(fake: FakeBench) -> None:
+    fake.complaint, fake.installed = "unsupported dtype", {"fla", "flash_qla"}
     events: list[run.Event] = []
     result = run.run(PLAN, events.append)
     assert result.notes == ["fla failed on gdn_backward at B, T, H = (1, 5, 2): RuntimeError: unsupported dtype"]
@@ -174,7 +174,7 @@ def test_a_peers_failure_is_a_note_and_results_come_one_by_one(stage: Stage) -> 
     assert (result.complete, result.speedups[0].peer) == (True, "FlashQLA")
 
 
-def test_golds_failure_sets_the_exit_status_after_the_rest(stage: Stage, capsys: pytest.CaptureFixture[str]) -> None:
+def test_golds_failure_sets_the_exit_status_after_the_rest(fake: FakeBench, capsys: pytest.CaptureFixture[str]) -> None:
     with pytest.raises(typer.Exit) as stop:
         bench(["ssd_backward", "gdn_backward"], ["1,5,2"], ["triton", "native"], peers=False, **SMALL)
     lines = capsys.readouterr().out.splitlines()
@@ -184,8 +184,8 @@ def test_golds_failure_sets_the_exit_status_after_the_rest(stage: Stage, capsys:
     assert not any("fla" in line for line in lines)
 
 
-def test_output_without_fla(stage: Stage, capsys: pytest.CaptureFixture[str]) -> None:
-    stage.installed.clear()
+def test_output_without_fla(fake: FakeBench, capsys: pytest.CaptureFixture[str]) -> None:
+    fake.installed.clear()
     bench(shape=["1,5,2"], **SMALL)
     text = " ".join(capsys.readouterr().out.split())
     assert "gold auto 2.000 1.000 3.000 2.000 3 " in text

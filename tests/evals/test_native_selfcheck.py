@@ -29,6 +29,7 @@ from kgen_guard.toolchain.compilation import Specialisation
 OPTIONS = {"device": "cpu", "seed": 0, "sanitize": False, "bench": True}
 
 
+@pytest.mark.slow
 def test_every_variant_compiles_for_blackwell_and_fits(cli, tmp_path):
     arguments = ("selfcheck", "--native", "--target", "sm_100", "--json", "--out", "report.json")
     result = cli(*arguments, TRITON_DISABLE_LINE_INFO="1")

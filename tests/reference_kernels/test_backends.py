@@ -1,4 +1,4 @@
-"""Which backward serves a call: `choose_backend`, `backend=`, probation on Blackwell, and Triton's interpreter."""
+"""Which backward serves a call: `choose_backend`, `backend=`, the first-use check on Blackwell, and Triton's interpreter."""
 
 import json
 import multiprocessing
@@ -105,11 +105,13 @@ def test_the_entry_points_refuse_a_backend_that_cannot_be_had(backend, message):
         chunk_gated_delta_rule(q, k, v, g, beta, backend=backend)
 
 
+@pytest.mark.slow
 def test_a_right_kernel_passes_its_trial(gpu):
     gpu(10, TRIAL.format(1))
     assert first_use_check.run_trial(GDN, CPU) is None
 
 
+@pytest.mark.slow
 def test_wrong_values_fail_the_trial(gpu):
     gpu(10, TRIAL.format(1.05))
     assert "dk of a segmented sequence has a relative error of 0.05" in first_use_check.run_trial(GDN, CPU)
@@ -231,6 +233,7 @@ for name, gates in MEMBERS.items():
 """
 
 
+@pytest.mark.slow
 def test_bfloat16_is_right_in_tritons_interpreter():
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True)

@@ -161,8 +161,9 @@ def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **options: Binary(kernel, *args, **options))
     monkeypatch.setattr(binaries, "_binaries", {})
     with binaries.reusing_binaries(torch.device("cpu")):
-        for one, sizes, states in product(variants_of(op), ((1, 1, 1), (80, 2, 3), (128, 16, 16)), (2, 0)):
+        for one, sizes in product(variants_of(op), ((1, 1, 1), (80, 2, 3), (128, 16, 16))):
             x = draw(op, "cpu", one.dtype, one.width, *sizes)
-            passes.backward(*x[:8], *(x[8:] if states else (None, None)), reverse=reverse)
+            passes.backward(*x, reverse=reverse)
+            passes.backward(*x[:8], None, None, reverse=reverse)
     assert reused and all(reused)
     assert len(compiled) == len(set(compiled))

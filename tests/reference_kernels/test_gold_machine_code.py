@@ -42,6 +42,7 @@ def variants():
                 yield decay, delta, size, packed, wide_b, wide_w, True
 
 
+@pytest.mark.slow
 @needs_old_assembler
 @pytest.mark.parametrize(("decay", "delta", "size", "packed", "wide_b", "wide_w", "native"), list(variants()))
 def test_every_descriptor_is_set(decay, delta, size, packed, wide_b, wide_w, native, monkeypatch, tmp_path):

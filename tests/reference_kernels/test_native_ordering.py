@@ -9,7 +9,7 @@ import pytest
 from kgen_guard.reference_kernels.native import matrix
 from support import gluon_hazards as rules
 from support.gluon_dependences import Dependences
-from support.gluon_hazards import ASYNCHRONOUS, WAITS, Event, Region, hazards
+from support.gluon_hazards import ASYNCHRONOUS, WAITS, Event, Region, each_hazard, hazards
 from support.gluon_simulator import simulated_launches
 from support.gluon_traces import Recorder
 from support.native_cases import Case
@@ -37,7 +37,12 @@ def recorded(variant):
     return program
 
 
-@pytest.fixture(params=VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
+def slow_unless_first(variant):
+    marks = () if variant == VARIANTS[0] else pytest.mark.slow
+    return pytest.param(variant, id="-".join(map(str, variant)), marks=marks)
+
+
+@pytest.fixture(params=[slow_unless_first(variant) for variant in VARIANTS])
 def program(request):
     return recorded(request.param)
 
@@ -54,6 +59,10 @@ def broken(trace):
     return {hazard.rule for hazard in hazards(trace)}
 
 
+def breaks(trace, rule):
+    return any(hazard.rule == rule for hazard in each_hazard(trace))
+
+
 def test_the_kernels_are_free_of_hazards(program):
     assert not hazards(program.trace)
 
@@ -65,13 +74,13 @@ def test_every_product_and_copy_is_waited_for_before_its_memory_is_used_again(pr
     for operation in program.find(*ASYNCHRONOUS):
         waits = program.timely_waits(operation)
         assert waits, trace[operation]
-        found = hazards(without(trace, *waits))
+        found = each_hazard(without(trace, *waits))
         assert any(trace[operation] is (hazard.earlier or hazard.event) for hazard in found), trace[operation]
 
 
 def test_no_wait_can_go_unless_another_covers_it(program):
     waits = program.find(*WAITS)
-    noticed = [wait for wait in waits if hazards(without(program.trace, wait))]
+    noticed = [wait for wait in waits if any(each_hazard(without(program.trace, wait)))]
     assert {program.trace[at].kind for at in noticed} == {program.trace[at].kind for at in waits}
     for wait in waits:
         assert wait in noticed or not program.rely_on_wait(wait), program.trace[wait]
@@ -80,10 +89,10 @@ def test_no_wait_can_go_unless_another_covers_it(program):
 def test_no_wait_can_leave_more_pending_unless_another_covers_it(program):
     noticed, waits = 0, program.find("wgmma_wait", "store_wait")
     for wait in waits:
-        found = hazards(counting(program.trace, wait, 1))
+        found = any(each_hazard(counting(program.trace, wait, 1)))
         exposed = program.rely_on_wait(wait) - program.covered_by(wait, program.trace[wait].count + 1)
         assert found or not exposed, program.trace[wait]
-        noticed += bool(found)
+        noticed += found
     assert noticed or not waits
 
 
@@ -92,15 +101,15 @@ def test_no_barrier_or_fence_can_go_unless_others_cover_it(program, kind):
     needed = list(filter(program.rely_on_barrier if kind == "barrier" else program.rely_on_fence, program.find(kind)))
     assert needed
     for at in needed:
-        assert hazards(without(program.trace, at)), program.trace[at]
+        assert any(each_hazard(without(program.trace, at))), program.trace[at]
 
 
 def test_every_wrong_phase_and_byte_count_is_noticed(program):
     for wait in program.find("signal_wait"):
-        assert rules.NEVER_COMPLETES in broken(counting(program.trace, wait, 1)), program.trace[wait]
+        assert breaks(counting(program.trace, wait, 1), rules.NEVER_COMPLETES), program.trace[wait]
     for expect in program.find("expect"):
         for more in (-16, 16):
-            assert rules.WRONG_BYTES in broken(counting(program.trace, expect, more)), program.trace[expect]
+            assert breaks(counting(program.trace, expect, more), rules.WRONG_BYTES), program.trace[expect]
 
 
 class Unwaiting(ast.NodeTransformer):
@@ -113,6 +122,7 @@ class Unwaiting(ast.NodeTransformer):
         return ast.Constant(None) if name == "mbarrier.wait" else call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tmem", [True, False])
 @pytest.mark.parametrize("member", MEMBERS)
 def test_removing_the_wait_for_a_product_from_the_source_is_noticed(member, tmem, monkeypatch):

@@ -1,7 +1,5 @@
 """The native backward's own source, executed on the CPU, against the oracle."""
 
-from itertools import product
-
 import pytest
 import torch
 from triton.experimental import gluon
@@ -17,10 +15,22 @@ from support.native_cases import GATES, Case
 
 RELATIVE_L2 = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 
+# GDN meets every combination of width, dtype and segments, which choose the kernels' code. Each value of those three
+# meets each state present and absent, and the two states meet each other in all four ways.
+GDN_CASES = [
+    Case("gdn", 128, torch.bfloat16, initial=True, dht=True, every=4),
+    Case("gdn", 128, torch.bfloat16, initial=False, dht=False, every=3),
+    Case("gdn", 128, torch.float16, initial=False, dht=True, every=4),
+    Case("gdn", 128, torch.float16, initial=True, dht=False, every=3),
+    Case("gdn", 64, torch.bfloat16, initial=True, dht=False, every=4),
+    Case("gdn", 64, torch.bfloat16, initial=False, dht=True, every=3),
+    Case("gdn", 64, torch.float16, initial=False, dht=False, every=4),
+    Case("gdn", 64, torch.float16, initial=True, dht=True, every=3),
+]
 # Four chunks, the last of 23 tokens. In segments of three, the first chunk is left to a program of its own.
 # `choose_backend` gives the native kernel fp16 only for GDN.
 CASES = [
-    *(Case("gdn", *rest) for rest in product((128, 64), RELATIVE_L2, (True, False), (True, False), (4, 3))),
+    *GDN_CASES,
     *(Case(member, w, every=every) for member in GATES if member != "gdn" for w, every in ((128, 4), (64, 3))),
     *(Case(member, 128, initial=False, dht=False, every=2) for member in ("ssd", "gla", "kda")),
     *(Case("gdn", 64, dtype, every=2, length=129, batch=2, heads=4, group=2) for dtype in RELATIVE_L2),
@@ -62,11 +72,13 @@ def check(case, tmem):
         assert not hazards(trace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_blackwell_path_matches_the_oracle(case):
     check(case, tmem=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("member", GATES)
 def test_the_hopper_path_matches_the_oracle(member):
     check(Case(member, 128, every=3), tmem=False)

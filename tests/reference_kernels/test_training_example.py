@@ -9,6 +9,7 @@ from support.example_runner import run_example
 MEMBERS = ["linear_attention", "ssd", "gla", "gdn", "kda", "gdn2"]
 
 
+@pytest.mark.slow
 def test_every_member_follows_the_reference_and_is_plotted(tmp_path, device):
     size = ["--steps", "2", "--batch", "1", "--heads", "1", "--pairs", "3"]
     run_example("train.py", "--device", device, "--out", str(tmp_path), "--no-plot", *size)

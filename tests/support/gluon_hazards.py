@@ -44,10 +44,10 @@ class Event(NamedTuple):
     count: int = 0
     share: object = None
     """Equal for accesses in which each element belongs to the same one warp. None if that is not known."""
-    site: str = ""
+    location: str = ""
 
     def __str__(self):
-        return f"{self.kind} at {self.site}"
+        return f"{self.kind} at {self.location}"
 
 
 class Hazard(NamedTuple):
@@ -95,10 +95,18 @@ class _Phase:
 
 
 def hazards(trace):
+    return list(each_hazard(trace))
+
+
+def each_hazard(trace):
+    """Yield the hazards as they are found, so that a search for one can stop there."""
     checker = _Checker()
     for event in trace:
         checker.step(event)
-    return checker.found + [Hazard(IN_FLIGHT_AT_EXIT, step.event) for step in checker.in_flight()]
+        yield from checker.found
+        checker.found.clear()
+    for step in checker.in_flight():
+        yield Hazard(IN_FLIGHT_AT_EXIT, step.event)
 
 
 class _Checker:
@@ -116,6 +124,7 @@ class _Checker:
         self._access(step)
         if event.kind == "barrier":
             self.now += 1
+            self._forget_settled_accesses()
         elif event.kind == "fence":
             for store in self.by_kind["store"] + self.by_kind["init"]:
                 store.fenced = self.now if store.fenced is None else store.fenced
@@ -137,6 +146,16 @@ class _Checker:
 
     def _published(self, store):
         return store.fenced is not None and store.fenced < self.now
+
+    def _forget_settled_accesses(self):
+        """After a barrier, drop the accesses that `_broken_rule` can no longer object to. This only saves time."""
+        for accesses in self.accesses.values():
+            accesses[:] = [access for access in accesses if not self._is_settled(*access)]
+
+    def _is_settled(self, step, region, wrote):
+        if step.event.kind in ASYNCHRONOUS:
+            return step.finished is not None
+        return not wrote or region.space != "shared" or self._published(step)
 
     def _access(self, step):
         touched = [(region, False) for region in step.event.reads] + [(region, True) for region in step.event.writes]

@@ -41,9 +41,9 @@ class Recorder(Simulator):
         while frame.f_code is not self._body:
             frame = frame.f_back
         reads, writes = tuple(map(self._region, reads)), tuple(map(self._region, writes))
-        site = f"{Path(self._body.co_filename).name}:{frame.f_lineno}"
+        location = f"{Path(self._body.co_filename).name}:{frame.f_lineno}"
         signal = None if signal is None else self._region(getattr(signal, "handle", signal))
-        self.traces[-1].append(Event(kind, reads, writes, signal, count, share, site))
+        self.traces[-1].append(Event(kind, reads, writes, signal, count, share, location))
 
     def _region(self, memory):
         view = memory.data
