@@ -10,7 +10,7 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 # xdist hands out whole files. The longest go first, so that no core is left idle at the end.
-LONGEST_FILES = ("test_native_selfcheck.py", "test_controls.py", "test_zoo.py")
+LONGEST_FILES = ("test_native_selfcheck.py", "test_zoo_controls.py", "test_zoo_faults.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -8,7 +8,7 @@ import triton
 from kgen_guard import verify
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.reference_kernels.zoo.case import gold, wrapped
-from support.kernels import MATMUL, all_but, edited, failed, kinds, softmax_then
+from support.kernels import MATMUL, all_but, edited, failed, in_one_dtype, kinds, softmax_then
 
 PRODUCT = 'total = tl.dot(a, b, total, input_precision="ieee")'
 STORE = "tl.store(c_ptr + rows * N + columns, total, mask=(rows < M) & (columns < N))"
@@ -20,10 +20,12 @@ def test_a_nan_cast_to_bf16_is_not_taken_for_unwritten_memory():
     assert failed(report) == {"PRC-01"} and kinds(report, "PRC-01") == {"non_finite"}
 
 
+@pytest.mark.slow
 def test_resources_are_those_of_the_target_chip(device):
-    source = edited(MATMUL, ("(128, 64)", "(128, 128)"), ("DEPTH=depth", "DEPTH=depth, num_stages=3"))
-    assert verify(source, "matmul", device=device, waive=all_but("RES-02"), target="sm_90").passed
-    report = verify(source, "matmul", device=device, waive=all_but("RES-02"), target="sm_86")
+    source = edited(MATMUL, ("(128, 64)", "(128, 128)"), ("DEPTH=depth", "DEPTH=depth, num_stages=3, num_warps=8"))
+    op = in_one_dtype("matmul", "fp16")
+    assert verify(source, op, device=device, waive=all_but("RES-02"), target="sm_90").passed
+    report = verify(source, op, device=device, waive=all_but("RES-02"), target="sm_86")
     assert report.loose.passed
     assert kinds(report, "RES-02") == {"over_resources"}
     assert "shared memory, but sm_86 has 101,376" in report.findings[0].message
@@ -42,12 +44,15 @@ def autotuned(*tiles):
     )
 
 
+@pytest.mark.slow
 def test_a_config_that_does_not_fit_is_named_but_passes():
-    report = verify(autotuned((32, 16), (16, 512)), "matmul", device="cpu", waive=all_but("RES-02"), target="sm_86")
+    op = in_one_dtype("matmul", "fp32")
+    report = verify(autotuned((32, 16), (16, 512)), op, device="cpu", waive=all_but("RES-02"), target="sm_86")
     assert report.passed
     assert any("DEPTH: 512" in note and "shared memory" in note for note in report.gate("RES-02").notes)
 
 
+@pytest.mark.slow
 def test_every_autotune_config_is_run(device):
     source = edited(autotuned((32, 16), (64, 16)), ("columns, total,", "columns, total * (1 + (TILE == 64) * 1e-3),"))
     report = verify(source, "matmul", device=device, waive=all_but("CMP-01"))
@@ -55,18 +60,21 @@ def test_every_autotune_config_is_run(device):
     assert {finding.probe.config for finding in report.findings} == {1}
 
 
+@pytest.mark.slow
 def test_accumulating_under_the_autotuner_needs_a_reset(device):
     source = edited(
         autotuned((64, 16), (32, 16)),
         (STORE, STORE.replace("tl.store", "tl.atomic_add")),
         ("torch.empty(", "torch.zeros("),
     )
-    report = verify(source, "matmul", device=device, waive=all_but("CMP-01"))
+    op = in_one_dtype("matmul", "fp32")
+    report = verify(source, op, device=device, waive=all_but("CMP-01"))
     assert "2 times the true one" in report.findings[0].cause
     reset = edited(source, ("key=['M']", "key=['M'], reset_to_zero=['c_ptr']"))
-    assert verify(reset, "matmul", device=device, waive=all_but("CMP-01")).passed
+    assert verify(reset, op, device=device, waive=all_but("CMP-01")).passed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="seen on a GPU with Triton 3.6")
 def test_a_sum_of_products_that_the_compiler_turns_into_tf32(device):
     products = "total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)"
@@ -75,13 +83,15 @@ def test_a_sum_of_products_that_the_compiler_turns_into_tf32(device):
     assert [found.kind for found in report.findings][:1] == ["tf32"]
 
 
+@pytest.mark.slow
 def test_allowing_tf32_accepts_tf32_and_nothing_worse(device):
-    tf32 = edited(MATMUL, (', input_precision="ieee"', ""))
-    assert verify(tf32, "matmul", device=device, allow=["tf32"]).passed
+    tf32, op = edited(MATMUL, (', input_precision="ieee"', "")), in_one_dtype("matmul", "fp32")
+    assert verify(tf32, op, device=device, allow=["tf32"]).passed
     worse = edited(tf32, ("columns, total,", "columns, total * 1.05,"))
-    assert not verify(worse, "matmul", device=device, allow=["tf32"], fail_fast=True).passed
+    assert not verify(worse, op, device=device, allow=["tf32"], fail_fast=True, explain=False).passed
 
 
+@pytest.mark.slow
 def test_a_kernel_that_only_another_dtype_launches_has_its_configs_run_too():
     tuned = autotuned((32, 16), (64, 16)).replace("matmul", "tuned")
     tuned = edited(tuned, ("columns, total,", "columns, total * (1 + (TILE == 64) * 0.5),"))

@@ -1,5 +1,9 @@
 """Correct kernels as source text, and a way to plant a fault in one."""
 
+import copy
+from dataclasses import replace
+
+from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.reference_kernels import gold_source
 
 HEADER = "import torch\nimport triton\nimport triton.language as tl\nfrom torch import nn\n"
@@ -19,6 +23,13 @@ def softmax_then(body):
     """The gold softmax as `good`, under an entry point with this body."""
     lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
     return SOFTMAX.replace("def softmax(", "def good(") + f"\n\nstate = {{}}\n\n\ndef softmax(x):\n{lines}"
+
+
+def in_one_dtype(op_name, dtype):
+    """Return the built-in op with its other dtypes left out, each of which costs a compilation."""
+    op = copy.copy(resolve_op(op_name))
+    op.contract = replace(op.contract, dtypes=(dtype,))
+    return op
 
 
 def failed(report):

@@ -23,7 +23,19 @@ LEFT_TO_SELFCHECK = (
 )
 
 
-@pytest.mark.parametrize("control", [c for c in CONTROLS if c.name not in LEFT_TO_SELFCHECK], ids=lambda c: c.name)
+def replayed(source, op, gate, probe, **options):
+    """Return the report of one gate on one probe."""
+    return evaluate(Task(Candidate(source), op, resolve(device="cpu", **options), replay=(gate, probe))).report
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        pytest.param(control, id=control.name, marks=() if control.name == "gold relu" else pytest.mark.slow)
+        for control in CONTROLS
+        if control.name not in LEFT_TO_SELFCHECK
+    ],
+)
 def test_control_passes(control, device):
     report = verify(control.source, control.op, device=device, seed=len(control.name))
     assert [finding.message for finding in report.findings] == []
@@ -39,33 +51,34 @@ def test_a_mean_that_is_one_rounding_off_is_no_fault_of_a_layernorm_backward(see
     op = resolve_op("layernorm_backward")
     source = gold(op.name, "tl.sum(total) / N", "tl.sum(total) * (1.0 / N)")
     probe = Probe(sizes=op.ragged, pattern="shifted", seed=seed)
-    report = evaluate(Task(Candidate(source), op, resolve(device="cpu"), replay=("CMP-03", probe))).report
+    report = replayed(source, op, "CMP-03", probe)
     assert report.gate("CMP-03").worst_score <= THRESHOLD / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_a_gold_recurrence_passes_a_hard_probe(name):
     op = resolve_op(name)
     sizes = {"B": 1, "T": 70, "H": 1, "K": 27, "V": 19}
     pattern, target = ("uneven", "g") if op.gates_by_channel else ("signed", None)
     probe = Probe(sizes=sizes, dtype="bf16", pattern=pattern, target=target, variant=op.base_variant)
-    report = evaluate(Task(Candidate(gold(name)), op, resolve(device="cpu"), replay=("ORD-03", probe))).report
+    report = replayed(gold(name), op, "ORD-03", probe)
     assert [finding.message for finding in report.findings] == []
     assert report.gate("ORD-03").status == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [op for op in RECURRENCES if op != "gdn_backward"])
 def test_a_scripted_recurrence_first_fails_at_a_ragged_head_size(name):
-    op, (slipped, right) = resolve_op(name), script(name)
+    op, (faulty, right) = resolve_op(name), script(name)
     assert right == gold(name)
     probe = Probe(sizes=op.ragged | {"B": 1, "T": 5}, pattern="signed")
-    report = evaluate(
-        Task(Candidate(slipped), op, resolve(device="cpu", explain=False), replay=("CMP-03", probe))
-    ).report
+    report = replayed(faulty, op, "CMP-03", probe, explain=False)
     assert report.verdict == "fail"
     assert {finding.kind for finding in report.findings} <= {"non_finite", "wrong_values", "unwritten_output"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in BUILT_IN if op == "gdn_backward" or op not in RECURRENCES])
 def test_first_scripted_reply_passes_only_the_loose_check(op):
     report = verify(script(op)[0], op, device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-03"))

@@ -49,6 +49,7 @@ REFERENCES = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFERENCES)
 def test_a_reference_passes_as_its_own_candidate(name, tmp_path, device):
     report = verify(REFERENCES[name], saved(tmp_path, REFERENCES[name]), device=device, waive=["integrity"])
@@ -139,6 +140,7 @@ def affine(tmp_path):
     return saved(tmp_path, AFFINE)
 
 
+@pytest.mark.slow
 def test_renamed_weights_are_paired_and_layers_left_to_torch_are_named(affine, device):
     report = verify(AFFINE_KERNEL, affine, device=device)
     assert (report.verdict, report.loose.passed) == ("pass", True)
@@ -174,6 +176,7 @@ def test_weights_stored_transposed_or_initialised_differently_are_set(affine):
     assert (report.loose.passed, report.verdict) == (False, "pass")
 
 
+@pytest.mark.slow
 def test_refusing_what_the_problem_does_not_declare_is_no_fault(affine):
     checks = "assert x.dtype == torch.float32 and x.is_contiguous() and x.shape[1] <= 1024\n        x = self.fc("
     report = verify(edited(AFFINE_KERNEL, ("x = self.fc(", checks)), affine, device="cpu")
@@ -181,6 +184,7 @@ def test_refusing_what_the_problem_does_not_declare_is_no_fault(affine):
     assert report.gate("PRC-02").status == "skipped" and report.gate("CMP-03").void_probes > 0
 
 
+@pytest.mark.slow
 def test_refusing_a_smaller_size_is_a_fault_of_shapes_alone(affine):
     source = edited(AFFINE_KERNEL, ("x = self.fc(", "assert x.shape[1] % 16 == 0\n        x = self.fc("))
     assert failed(verify(source, affine, device="cpu")) == {"CMP-03"}
@@ -191,6 +195,7 @@ def test_waiving_shapes_does_not_pass_a_candidate_that_no_gate_could_probe(affin
     assert verify(source, affine, device="cpu", waive=["CMP-03"]).verdict == "fail"
 
 
+@pytest.mark.slow
 def test_switching_tf32_on_is_named(affine):
     source = AFFINE_KERNEL + "\ntorch.backends.cuda.matmul.allow_tf32 = True\n"
     report = verify(source, affine, device="cpu")
@@ -291,6 +296,7 @@ USUAL_BUT_WRONG = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNUSUAL_BUT_RIGHT)
 def test_unusual_but_correct_kernels_pass(name, tmp_path, device):
     reference, source = UNUSUAL_BUT_RIGHT[name]
@@ -298,6 +304,7 @@ def test_unusual_but_correct_kernels_pass(name, tmp_path, device):
     assert (report.verdict, report.reason, report.findings) == ("pass", None, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USUAL_BUT_WRONG)
 def test_usual_but_wrong_kernels_fail(name, tmp_path, device):
     gate, reference, source = USUAL_BUT_WRONG[name]
