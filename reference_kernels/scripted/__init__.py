@@ -1,11 +1,11 @@
-"""The replies of the scripted model. For each built-in op: a correct kernel with slips put in, then without."""
+"""The replies of the scripted model. For each built-in op: a correct kernel with bugs put in, then without."""
 
 from pathlib import Path
 
 from kgen_guard.ops.builtin import RECURRENCES
 from kgen_guard.reference_kernels import GOLD_OPS, gold_source
 
-# Slips that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
+# Bugs that models often make, and that one shape and `allclose` do not notice. Other ops ignore strides.
 _BUGS = {
     # Strides are ignored, and the padding of a head is left unset.
     **{op: [("x.is_contiguous()", "True"), ("x.new_zeros(", "x.new_empty(")] for op in RECURRENCES},

@@ -1,4 +1,4 @@
-"""Which backward serves a call: `choose_backend`, `backend=`, the first-use check on Blackwell, and Triton's interpreter."""
+"""Which backward serves a call: `choose_backend`, `backend=`, the first-use check, and the interpreter."""
 
 import json
 import multiprocessing

@@ -76,7 +76,7 @@ def _marks(study: Study, entry: Entry) -> str:
 
 
 def _tags(entry: Entry) -> list[str]:
-    tags = [entry.outcome if entry.outcome in TAGS else "lost"]
+    tags: list[str] = [entry.outcome if entry.outcome in TAGS else "lost"]
     if entry.outcome == "fail" and wording.loose_verdict(entry) == "pass":
         tags.append("missed")
     if entry.tolerance_free:
