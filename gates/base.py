@@ -1,7 +1,5 @@
 """The base class of all gates, and the probe choices and hints that several share."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from abc import ABC, abstractmethod

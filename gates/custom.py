@@ -1,7 +1,5 @@
 """The base of the gates that users write."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

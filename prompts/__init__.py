@@ -1,7 +1,5 @@
 """The loop's prompts. A user's folder can replace any of the templates here, by file name."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The command line. Commands import torch and provider SDKs only when they run."""
 
-from __future__ import annotations
-
 import io
 import os
 import sys

@@ -1,7 +1,5 @@
 """`kgen-guard ops` and `kgen-guard gates`."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`kgen-guard compare`."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path

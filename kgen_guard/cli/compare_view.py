@@ -1,7 +1,5 @@
 """Shows a comparison's figures in the terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 

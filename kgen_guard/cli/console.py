@@ -1,7 +1,5 @@
 """The console that every command prints through, and progress that suits a terminal or a pipe."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Show a run of the loop in the terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`kgen-guard mcp`."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import redirect_stdout
 from typing import Any

@@ -1,7 +1,5 @@
 """Print reports in the terminal. Candidate text is only ever printed as `Text`, never as markup."""
 
-from __future__ import annotations
-
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text

@@ -1,7 +1,5 @@
 """`kgen-guard replay`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Any
 

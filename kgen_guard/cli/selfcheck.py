@@ -1,7 +1,5 @@
 """`kgen-guard selfcheck`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """Takes code out of Markdown, and puts text into it. Imports no torch and runs nothing it reads."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import keyword

@@ -1,7 +1,5 @@
 """Turns a report into the few lines that a model needs to repair its kernel. Imports no torch."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import get_args

@@ -1,7 +1,5 @@
 """Loads the ops and gates that users define in files of their own, named as "FILE.py:NAME"."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 import traceback

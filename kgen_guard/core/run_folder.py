@@ -1,7 +1,5 @@
 """The run folder: locked by one process, tied to one job, and written one whole file at a time."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The one list of verification options. Flags, stored conditions and replay commands are derived from it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 

@@ -1,7 +1,5 @@
 """The ops that a model or a client may ask for. It names one of these, and so can never name a file."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from kgen_guard.core.errors import UsageError

@@ -1,7 +1,5 @@
 """The tools, served over the Model Context Protocol."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from typing import Any

@@ -1,7 +1,5 @@
 """A reward for reinforcement learning, in the forms that TRL and verl call."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Mapping, Sequence

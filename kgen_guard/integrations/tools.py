@@ -1,7 +1,5 @@
 """The verifier as tools that a model can call."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Mapping

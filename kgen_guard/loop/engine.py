@@ -1,7 +1,5 @@
 """The loop itself: prompt, reply, extract, verify, confirm, time."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, field
 

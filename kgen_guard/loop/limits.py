@@ -1,7 +1,5 @@
 """When a run stops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Chooses and fills the next prompt. Each stands alone, so its size does not grow with the rounds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from kgen_guard.core.feedback import feedback

@@ -1,7 +1,5 @@
 """How a front end follows a run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path

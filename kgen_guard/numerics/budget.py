@@ -1,7 +1,5 @@
 """How far from the oracle a correct kernel may land, element by element. docs/gates.md explains the rule."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

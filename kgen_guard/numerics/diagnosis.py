@@ -1,7 +1,5 @@
 """Describes an error: where the bad elements lie, and what simple relation explains them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Relates an error to the input's values: which of them it strikes, and how it grows with them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """What a probe's outputs should be, and within what budget. Runs only in the verifier's process."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """Random rounding errors, injected to measure how much of them a problem amplifies."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

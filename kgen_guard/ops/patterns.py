@@ -1,7 +1,5 @@
 """Seeded value patterns. Each is a function of standard normal noise."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """An op defined by a PyTorch function and a schema of named axes."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping

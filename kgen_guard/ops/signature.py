@@ -1,7 +1,5 @@
 """How a kernel is called: its entry point, and the tensors and scalars that go in and come out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Decides who may use a GPU: any number of verifications together, or one step alone."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Decides where verifier processes run, and how many."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager

@@ -1,7 +1,5 @@
 """A handle on one verifier process. A problem's code runs there unconfined, so it can be killed and started anew."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

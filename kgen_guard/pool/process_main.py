@@ -1,7 +1,5 @@
 """The inside of a verifier process: it runs the calls that it is sent, one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Lays out slots on a Ray cluster. Each GPU is reserved whole, so that no other Ray task disturbs a timing."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

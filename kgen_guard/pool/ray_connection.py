@@ -1,7 +1,5 @@
 """Joins a Ray cluster that is already running. Ray is loaded only here, once it is asked for."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

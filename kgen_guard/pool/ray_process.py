@@ -1,7 +1,5 @@
 """A verifier process on a Ray node, kept by an actor."""
 
-from __future__ import annotations
-
 import socket
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Notices when a problem's code has changed torch for whatever is verified after it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Compares outputs with the oracle's, and describes the worst miss."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any

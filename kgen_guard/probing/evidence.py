@@ -1,7 +1,5 @@
 """What running a probe gives: the candidate's outputs, evidence about them, or an exception."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

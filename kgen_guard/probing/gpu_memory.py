@@ -1,7 +1,5 @@
 """Shares one GPU's memory between a verifier, its worker and other verifiers."""
 
-from __future__ import annotations
-
 import socket
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What one probe showed, and how a gate's probes add up to its result."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Checks that apply to every call, whichever gate asked for it. Each finding names the gate that reports it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

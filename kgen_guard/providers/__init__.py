@@ -1,7 +1,5 @@
 """The models that the loop can ask. A provider's SDK is loaded only when one of its models is chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from kgen_guard.core.errors import UsageError

@@ -1,7 +1,5 @@
 """Get one reply from any model: retry, time it, count its tokens, and redact keys from it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

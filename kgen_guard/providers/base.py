@@ -1,7 +1,5 @@
 """The interface of a model: it takes a `Request` and gives a `Reply`."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import time

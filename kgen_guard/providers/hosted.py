@@ -1,7 +1,5 @@
 """What the two HTTP providers share: their names, their headers and the meaning of their errors."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Decide which key goes to which server, and keep keys out of text."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

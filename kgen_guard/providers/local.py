@@ -1,7 +1,5 @@
 """Models that the user supplies: a program, or a Python function."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

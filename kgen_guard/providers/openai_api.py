@@ -1,7 +1,5 @@
 """OpenAI through its Responses API, and compatible servers through Chat Completions."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The model `replay:PATH`, whose replies are read from files."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence

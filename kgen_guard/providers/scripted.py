@@ -1,7 +1,5 @@
 """Scripted models: bundled replies that stand in for a language model. They never read the prompt."""
 
-from __future__ import annotations
-
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
 from kgen_guard.providers.base import Model, Reply, Request, digest

@@ -1,7 +1,5 @@
 """The records that every output format is made from. `report.json` holds a `Study`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Literal
 

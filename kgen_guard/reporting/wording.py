@@ -1,7 +1,5 @@
 """The sentences that the page and the Markdown share. They are plain text, which each output escapes."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from kgen_guard.evals.statistics import Estimate

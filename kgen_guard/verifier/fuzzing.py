@@ -1,7 +1,5 @@
 """Random probes drawn from an op's schema, after arXiv 2606.20128. They vary everything at once."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Takes one candidate through the loose check, the integrity check and the gates."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import traceback

@@ -1,7 +1,5 @@
 """The loose check: KernelBench's test as the field used it, for a paired comparison with the gates."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import partial
 

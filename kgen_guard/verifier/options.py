@@ -1,7 +1,5 @@
 """Validates the options of a verification, and settles those that depend on the machine."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

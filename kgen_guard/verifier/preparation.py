@@ -1,7 +1,5 @@
 """What is settled before any gate runs: which weights correspond, and which probe the others vary."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import suppress
 

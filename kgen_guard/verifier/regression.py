@@ -1,7 +1,5 @@
 """Writes a probe out as a pytest file, which fails until the kernel is repaired."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from importlib.resources import files as package_files

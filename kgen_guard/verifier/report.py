@@ -1,7 +1,5 @@
 """Runs the checks on one candidate in this process, and writes their results up as a report."""
 
-from __future__ import annotations
-
 import platform
 import shlex
 import time

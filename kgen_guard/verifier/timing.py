@@ -1,7 +1,5 @@
 """Times a candidate beside its op's baseline, each in a worker of its own and by the same method."""
 
-from __future__ import annotations
-
 import math
 import secrets
 import statistics

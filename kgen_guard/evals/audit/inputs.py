@@ -1,7 +1,5 @@
 """Pairs kernels with their problems, from a folder or a JSONL file, one at a time."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

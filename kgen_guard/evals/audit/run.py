@@ -1,7 +1,5 @@
 """Runs an audit from start to summary."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections import Counter

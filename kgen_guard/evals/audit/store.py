@@ -1,7 +1,5 @@
 """`rows.jsonl`: one line for each finished row, on disk before the next is counted."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One model's try at one task, read from its rounds on disk. Imports no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

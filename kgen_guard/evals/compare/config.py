@@ -1,7 +1,5 @@
 """Builds a spec from a TOML file and flags. A mistake is named by its line or its flag."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Mapping, Sequence

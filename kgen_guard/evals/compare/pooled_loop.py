@@ -1,7 +1,5 @@
 """An attempt is a run of the repair loop that shares its request limits and its pool with the others."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future

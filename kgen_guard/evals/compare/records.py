@@ -4,8 +4,6 @@ job.json  plan.json  summary.json
 attempts/ARM/TASK/sample-001/round-01/     as a round of the loop stores it
 """
 
-from __future__ import annotations
-
 from typing import Literal
 
 from pydantic import Field

@@ -1,7 +1,5 @@
 """Runs a comparison from start to summary."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Iterator, Sequence

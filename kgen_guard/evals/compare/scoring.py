@@ -1,7 +1,5 @@
 """Computes an arm's score from its attempts. Imports no torch."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import get_args

@@ -1,7 +1,5 @@
 """How large a comparison would be, worked out without a request or a verification."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from kgen_guard.core.records import Record

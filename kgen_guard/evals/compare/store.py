@@ -1,7 +1,5 @@
 """Reads a comparison's folder, finished or not. Imports no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Decides when a request may be sent: how many at once, how often, and until which budget."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

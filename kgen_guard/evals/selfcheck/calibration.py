@@ -1,7 +1,5 @@
 """Finds the smallest error that each budgeted gate catches, by injecting errors into a gold kernel's outputs."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """What `selfcheck` reports."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from kgen_guard.core.records import Record, Verdict

@@ -1,7 +1,5 @@
 """Runs a selfcheck from start to summary."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Where the server may listen. Imports no server library."""
 
-from __future__ import annotations
-
 import ipaddress
 import re
 import socket

@@ -1,7 +1,5 @@
 """Admits requests to the pool while its queue has room, and withdraws those whose clients have gone."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time

@@ -1,7 +1,5 @@
 """Turns away, before any route sees it, a request from a web page, without the token, or with too large a body."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import contextlib

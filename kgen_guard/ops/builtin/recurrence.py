@@ -1,7 +1,5 @@
 """The gated linear recurrences as ops: each member's backward pass, and Gated DeltaNet's forward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

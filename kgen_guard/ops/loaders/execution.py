@@ -1,7 +1,5 @@
 """Runs a problem's own code on a chosen device, in a chosen dtype, and leaves no state behind."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import warnings

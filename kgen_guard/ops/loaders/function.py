@@ -1,7 +1,5 @@
 """An op that a user defines from a PyTorch function and named axes."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import math

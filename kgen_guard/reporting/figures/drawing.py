@@ -1,7 +1,5 @@
 """A small SVG canvas. Styles are attributes, so that a saved figure looks the same in any program."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 import unicodedata

@@ -1,7 +1,5 @@
 """Draw the share of kernels that fail each gate."""
 
-from __future__ import annotations
-
 from kgen_guard.core.records import INTEGRITY
 from kgen_guard.reporting import wording
 from kgen_guard.reporting.figures import layout

@@ -1,7 +1,5 @@
 """What the figures share: legends, panels, their headings, and the line that says where a figure comes from."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Draw the loose against the strict pass rate, with intervals."""
 
-from __future__ import annotations
-
 from kgen_guard.reporting import wording
 from kgen_guard.reporting.figures import layout
 from kgen_guard.reporting.figures.drawing import GRID, LOOSE, SOFT, STRICT, WIDTH, Canvas, Scale

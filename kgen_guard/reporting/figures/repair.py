@@ -1,7 +1,5 @@
 """Draw the repair curve of a comparison, and of one loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from kgen_guard.reporting import wording

@@ -1,7 +1,5 @@
 """Read a run folder. This takes no lock and changes nothing, so the run may still be under way."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Read an audit's folder. `RowStore` is not used, since it truncates a line that is still being written."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import re

@@ -1,7 +1,5 @@
 """Build a study from stored reports and rounds. The readers of all three kinds of run share this."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re

@@ -1,7 +1,5 @@
 """Read a comparison's folder. Its figures are those that `compare` itself computes."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from kgen_guard.core.run_folder import RunFolder

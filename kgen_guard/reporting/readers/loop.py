@@ -1,7 +1,5 @@
 """Read a loop's folder, as one attempt."""
 
-from __future__ import annotations
-
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
 from kgen_guard.reporting.readers.builder import StudyBuilder, model_label

@@ -1,7 +1,5 @@
 """Counts the entries of an audit or a loop. A comparison brings its own figures."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Write a study in the formats asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Write a study as JSON, CSV, Markdown and JUnit XML."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -1,7 +1,5 @@
 """Build the data for the matrix of kernels by gate: a short row for each entry, and its details in chunks."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import json

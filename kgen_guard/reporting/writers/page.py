@@ -1,7 +1,5 @@
 """Write the HTML page: one file that may load nothing, and may run no script or style but its own."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from pathlib import Path

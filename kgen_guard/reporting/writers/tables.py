@@ -1,7 +1,5 @@
 """The tables that the page and the Markdown share, as plain text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Spends a few more probes on a fault, to find its gate, its likely cause and its smallest example."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import suppress

@@ -3,8 +3,6 @@
 Each hypothesis alters the case and runs the oracle on it. Nothing here looks at the candidate's source.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator

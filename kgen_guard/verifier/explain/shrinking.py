@@ -1,7 +1,5 @@
 """Shrinks a failing probe to the smallest that still fails in the same way."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from kgen_guard.core.records import Finding, Probe

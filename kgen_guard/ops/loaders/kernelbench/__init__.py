@@ -1,7 +1,5 @@
 """KernelBench problems as ops. A problem file is trusted: it runs in the verifier's process."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from pathlib import Path
 

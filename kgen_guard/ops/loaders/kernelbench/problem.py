@@ -1,7 +1,5 @@
 """A KernelBench problem behind the `Op` interface."""
 
-from __future__ import annotations
-
 import inspect
 import pickle
 from collections.abc import Callable, Sequence

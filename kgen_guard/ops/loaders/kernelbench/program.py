@@ -1,7 +1,5 @@
 """A problem's source, runnable with other values for its size constants."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import symtable

@@ -1,7 +1,5 @@
 """Finds a problem's axes among its constants, and valid sizes that are small enough to probe."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What a problem's forward pass does at given sizes, found without computing it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
