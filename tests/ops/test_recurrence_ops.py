@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from kgen_guard.core.records import Probe
+from kgen_guard.gates.base import VALUE_PATTERNS
 from kgen_guard.ops.builtin import RECURRENCES
 from kgen_guard.ops.builtin.recurrence import MEMBERS
 from kgen_guard.ops.loaders import resolve_op
-from kgen_guard.verifier.fuzzing import VALUES
 
 SIZES = {"B": 2, "T": 64, "H": 2, "K": 12, "V": 5}
 
@@ -55,7 +55,7 @@ def test_some_channels_vanish_while_others_barely_decay(name):
 def test_erasing_by_channel_does_not_blow_the_state_up(target):
     """The worst case: few channels, no decay, and nothing written that could hide the initial state."""
     sizes = {"B": 1, "T": 257, "H": 4, "K": 2, "V": 1}
-    for pattern in (*VALUES, "offset", "uneven"):
+    for pattern in (*VALUE_PATTERNS, "offset", "uneven"):
         x = built("gdn2_backward", sizes=sizes, pattern=pattern, target=target)[1].inputs
         start = torch.ones_like(x["initial_state"])
         _, end = MEMBERS["gdn2_backward"].forward(
