@@ -21,7 +21,6 @@ from kgen_guard.verifier.options import resolve
 if TYPE_CHECKING:
     import torch
 
-
 __all__ = ["KernelExecResult", "eval_kernel_against_ref"]
 
 _PRECISIONS: dict[str, DType] = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}

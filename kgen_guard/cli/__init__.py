@@ -9,17 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from kgen_guard import __version__
-from kgen_guard.cli.audit import audit
-from kgen_guard.cli.bench import bench
-from kgen_guard.cli.catalogue import gates, ops
-from kgen_guard.cli.compare import compare
-from kgen_guard.cli.loop import loop
-from kgen_guard.cli.mcp import mcp
-from kgen_guard.cli.replay import replay
-from kgen_guard.cli.report import report
-from kgen_guard.cli.selfcheck import selfcheck
-from kgen_guard.cli.serve import serve
-from kgen_guard.cli.verify import verify
+from kgen_guard.cli import audit, bench, catalogue, compare, loop, mcp, replay, report, selfcheck, serve, verify
 from kgen_guard.core import debug
 from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.core.text import one_line
@@ -40,7 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help pads every line, and shows a flag as if it took a value.
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (verify, loop, audit, compare, report, replay, selfcheck, bench, ops, gates, serve, mcp):
+_COMMANDS = (verify.verify, loop.loop, audit.audit, compare.compare, report.report, replay.replay, selfcheck.selfcheck)
+for command in (*_COMMANDS, bench.bench, catalogue.ops, catalogue.gates, serve.serve, mcp.mcp):
     app.command(cls=_Command, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
+from kgen_guard.cli.console import Console
 from kgen_guard.cli.render import STYLES
 from kgen_guard.cli.run_progress import RunProgress
 from kgen_guard.core.text import one_line
@@ -70,32 +69,20 @@ def _print_summary(console: Console, summary: AuditSummary, strict: bool, fail_f
     def share(count: int) -> str:
         return f"{count} ({count / summary.accepted:.1%})" if summary.accepted else "0"
 
-    def table(*rows: tuple[object, ...]) -> Table:
-        grid = Table(*map(str, rows[0]), box=None, pad_edge=False)
-        for column in grid.columns[1:]:
-            column.justify = "right"
-        for row in rows[1:]:
-            grid.add_row(*map(str, row))
-        return grid
-
     no_verdict = f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
-    console.print(Text(f"\n{summary.rows} rows ({summary.hardware}): {no_verdict}\n"))
+    console.say(f"\n{summary.rows} rows ({summary.hardware}): {no_verdict}\n")
     if strict:
-        console.print(table(
-            ("", "strict pass", "strict fail"),
-            ("loose pass", summary.loose_pass_strict_pass, summary.loose_pass_strict_fail),
-            ("loose fail", summary.loose_fail_strict_pass, summary.loose_fail_strict_fail),
-        ))  # fmt: skip
-        console.print(Text(
-            f"\nOf the {summary.accepted} kernels that the loose check accepts:\n"
-            f"  with any violation          {share(summary.loose_pass_strict_fail)}\n"
-            f"  with a tolerance-free one   {share(summary.accepted_failing_tolerance_free)}\n"
-        ))  # fmt: skip
+        accepted = ("loose pass", summary.loose_pass_strict_pass, summary.loose_pass_strict_fail)
+        rejected = ("loose fail", summary.loose_fail_strict_pass, summary.loose_fail_strict_fail)
+        console.table(("", "strict pass", "strict fail"), [accepted, rejected])
+        console.say(f"\nOf the {summary.accepted} kernels that the loose check accepts:")
+        console.say(f"  with any violation          {share(summary.loose_pass_strict_fail)}")
+        console.say(f"  with a tolerance-free one   {share(summary.accepted_failing_tolerance_free)}\n")
         by_gate = ((gate, n, summary.accepted_failing_by_gate[gate]) for gate, n in summary.failing_by_gate.items())
-        console.print(table(("gate", "failing", "of them accepted by the loose check"), *by_gate))
+        console.table(("gate", "failing", "of them accepted by the loose check"), by_gate)
     else:
-        console.print(Text(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}."))
+        console.say(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}.")
     if strict and fail_fast:
-        console.print(Text("\nWith --fail-fast only first failures are counted.", "yellow"))
+        console.say("\nWith --fail-fast only first failures are counted.", "yellow")
     closing = f"{summary.verified_now} rows verified in {summary.seconds:.0f} s. Reports: {summary.folder}/rows.jsonl"
-    console.print(Text(f"\n{one_line(closing)}", "dim"), soft_wrap=True)
+    console.say(f"\n{one_line(closing)}", "dim")

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from kgen_guard.cli import options
 from kgen_guard.cli.audit import Jobs, Ray
+from kgen_guard.cli.console import Console
 from kgen_guard.verifier.options import resolve
 
 

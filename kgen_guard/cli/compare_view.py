@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from kgen_guard.cli.console import Console
 from kgen_guard.cli.render import STYLES
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.compare.attempts import Attempt
@@ -36,7 +35,7 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
 
         names = ("model", "feedback") if by_feedback else ("model",)
         _say(console, title, "bold")
-        _table(console, (*names, *head), [(*who(score), *cells(score)) for score in scores], left=len(names))
+        console.table((*names, *head), [(*who(score), *cells(score)) for score in scores], left=len(names))
 
     _heading(console, summary, f" ({summary.hardware})", scripted=any(score.scripted for score in scores))
     for k in sorted({each.k for score in scores for each in score.pass_at_k}):
@@ -82,7 +81,7 @@ def print_size(console: Console, size: Size) -> None:
         for each in size.entrants
     ]
     console.print()
-    _table(console, ("", "requests", "first prompts, tokens", "most output tokens"), rows)
+    console.table(("", "requests", "first prompts, tokens", "most output tokens"), rows)
     attempts, most = (sum(getattr(each, name) for each in size.entrants) for name in ("attempts", "most_requests"))
     _say(console, f"{attempts:,} attempts and at most {most:,} kernels to verify. Nothing was sent or written.")
 
@@ -139,15 +138,5 @@ def _interval(share: Estimate | None) -> str:
     return "-" if share is None else f"{100 * share.value:.1f} [{round(100 * share.low)}, {round(100 * share.high)}]"
 
 
-def _table(console: Console, head: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for at, title in enumerate(head):
-        table.add_column(Text(str(title)), justify="left" if at < left else "right", overflow="fold")
-    for row in rows:
-        cells = [*row, *["-"] * (len(head) - len(row))]
-        table.add_row(*(Text(one_line(str(cell), 400)) for cell in cells))
-    console.print(table)
-
-
 def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(f"\n{one_line(text, 800)}", style), soft_wrap=True)
+    console.say(f"\n{one_line(text, 800)}", style)

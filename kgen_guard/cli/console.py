@@ -1,14 +1,17 @@
 """The console that every command prints through, and progress that suits a terminal or a pipe."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import rich.console
 from rich import progress
+from rich.table import Table
+from rich.text import Text
 
 from kgen_guard.core.records import Progress
+from kgen_guard.core.text import one_line, printable
 
 
 class Console(rich.console.Console):
@@ -21,6 +24,20 @@ class Console(rich.console.Console):
             super().print(*objects, **options)
         self.file.write(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE))
         self.file.flush()
+
+    def say(self, text: str, style: str = "") -> None:
+        """Print text as it is: not as markup, not wrapped, and with control characters spelled out."""
+        self.print(Text(printable(text), style), soft_wrap=True)
+
+    def table(self, head: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+        """Print a table whose first `left` columns are aligned left. A short row is filled up with dashes."""
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for at, title in enumerate(head):
+            table.add_column(Text(str(title)), justify="left" if at < left else "right", overflow="fold")
+        for row in rows:
+            cells = [*row, *["-"] * (len(head) - len(row))]
+            table.add_row(*(Text(one_line(str(cell), 400)) for cell in cells))
+        self.print(table)
 
 
 def progress_bar(console: Console, *before: progress.ProgressColumn) -> progress.Progress:

@@ -38,21 +38,10 @@ def loop(
     from kgen_guard.providers import default_model
 
     view = LoopView(Console(stderr=as_json), why_this_model=None if model else default_model()[1])
+    settings.update(rounds=rounds, speed_rounds=speed_rounds, token_limit=token_limit, time_limit=time_limit)
+    settings.update(reply_tokens=reply_tokens, base_url=base_url, prompts=prompts)
     try:
-        result = repair_loop(
-            options.choose_op(op, problem),
-            model,
-            out=out,
-            rounds=rounds,
-            speed_rounds=speed_rounds,
-            token_limit=token_limit,
-            time_limit=time_limit,
-            reply_tokens=reply_tokens,
-            base_url=base_url,
-            prompts=prompts,
-            **settings,
-            _watcher=view,
-        )
+        result = repair_loop(options.choose_op(op, problem), model, out=out, **settings, _watcher=view)
     except KeyboardInterrupt:
         view.note("Interrupted. The same command resumes this run.")
         raise typer.Exit(130) from None

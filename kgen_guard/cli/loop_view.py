@@ -7,13 +7,12 @@ from pathlib import Path
 from rich.text import Text
 
 from kgen_guard.cli.console import Console, gate_progress
-from kgen_guard.cli.render import describe_timing, print_report
+from kgen_guard.cli.render import STYLES, print_report
 from kgen_guard.core.records import Progress
-from kgen_guard.core.text import one_line, printable
+from kgen_guard.core.text import one_line
 from kgen_guard.loop.records import Job, LoopResult, Outcome, Round, Stop
 from kgen_guard.loop.watcher import Watcher
 
-_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _NO_KERNEL: dict[Outcome, str] = {
     "no_code": "The reply held no code.",
     "truncated": "The reply was cut off at the model's token limit (see --reply-tokens).",
@@ -33,7 +32,7 @@ _STOPS: dict[Stop, str] = {
 
 class LoopView(Watcher):
     def __init__(self, console: Console, why_this_model: str | None = None) -> None:
-        self.console = console
+        self.console, self._say = console, console.say
         self.log = console if console.is_terminal else Console(stderr=True)
         self.why_this_model = why_this_model
         self.label = ""
@@ -77,7 +76,7 @@ class LoopView(Watcher):
         if round.confirmed_on_seed is not None:
             self._say(f"Confirmed on a fresh seed, {round.confirmed_on_seed}.")
         if round.timing:
-            self._say(describe_timing(round.timing))
+            self._say(round.timing.describe())
 
     def conclude(self, result: LoopResult) -> None:
         self._heading(f"Result{self.label}")
@@ -87,9 +86,9 @@ class LoopView(Watcher):
             summary = "no kernel passed."
         else:
             summary = "no kernel got a verdict."
-        self._say(f"{result.verdict.upper()}: {summary}", _STYLES[result.verdict])
+        self._say(f"{result.verdict.upper()}: {summary}", STYLES[result.verdict])
         if best and best.timing:
-            self._say(describe_timing(best.timing))
+            self._say(best.timing.describe())
         if result.stop in _STOPS:
             self._say(_STOPS[result.stop])
         spent = f"Rounds: {len(result.rounds)}. Seconds: {sum(round.seconds for round in result.rounds):.0f}."
@@ -103,6 +102,3 @@ class LoopView(Watcher):
     def _heading(self, title: str) -> None:
         self.console.print()
         self.console.rule(Text(title, "bold"), align="left", style="dim")
-
-    def _say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)

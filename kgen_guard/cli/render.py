@@ -6,7 +6,7 @@ from rich.text import Text
 
 from kgen_guard.cli.console import Console
 from kgen_guard.core.feedback import distinct_faults
-from kgen_guard.core.records import Finding, GateResult, Report, Timing
+from kgen_guard.core.records import Finding, GateResult, Report
 from kgen_guard.core.text import one_line, printable
 
 STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "skipped": "dim", "waived": "yellow"}
@@ -29,26 +29,17 @@ def print_report(console: Console, report: Report, brief: bool = False) -> None:
     for fault in faults[:limit]:
         _print_fault(console, fault, brief)
     if len(faults) > limit:
-        console.print(Text(f"\n{len(faults) - limit} more faults are in the JSON report.", "dim"))
+        console.say(f"\n{len(faults) - limit} more faults are in the JSON report.", "dim")
     if not brief:
         notes = [f"{check.id}: {note}" for check in checks for note in check.notes] + report.notes
-        console.print(Text("".join(f"\n{printable(note)}" for note in notes), "dim"))
+        console.say("".join(f"\n{printable(note)}" for note in notes), "dim")
     where = f"{report.environment.device}, {report.environment.target}, seed {report.seed}, {report.seconds:.0f} s"
     verdict = (f"{report.checks} verdict: {report.verdict.upper()}", STYLES[report.verdict])
     console.print(Text.assemble("\n", verdict, (f" ({one_line(report.op)}; {where})", "dim")), soft_wrap=True)
     if report.reason:
         console.print(Text(printable(report.reason), "yellow"))
     if report.reason_code == "verifier_fault":
-        console.print(Text("With --debug, the traceback is printed on standard error.", "dim"))
-
-
-def describe_timing(timing: Timing) -> str:
-    if timing.suspect:
-        return f"The time does not count: {one_line(timing.suspect, 600)}"
-    return (
-        f"{timing.candidate_ms:.4g} ms against {timing.baseline_ms:.4g} ms for {timing.baseline}: "
-        f"{timing.speedup:.2f} times its speed ({timing.device}; {timing.probe.describe()})"
-    )
+        console.say("With --debug, the traceback is printed on standard error.", "dim")
 
 
 def _gate_table(report: Report, checks: list[GateResult]) -> Table:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import TimeRemainingColumn
 from rich.text import Text
 
+from kgen_guard.cli.console import Console, progress_bar
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.observer import Item, Observer
 
@@ -21,8 +21,7 @@ class RunProgress(Observer[Item]):
     def __init__(self, unit: str, jobs: int, line: Callable[[Item], Text | None]) -> None:
         self._unit, self._jobs, self._line = unit, jobs, line
         self._log = Console(stderr=True, soft_wrap=True)
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-        self._bar = Progress(*columns, console=self._log, transient=True, disable=not self._log.is_terminal)
+        self._bar = progress_bar(self._log, TimeRemainingColumn())
         self._task = self._bar.add_task("", total=None)
 
     @contextmanager
@@ -44,4 +43,4 @@ class RunProgress(Observer[Item]):
             self._log.print(line)
 
     def note(self, message: str) -> None:
-        self._log.print(Text(one_line(message, 600)))
+        self._log.say(one_line(message, 600))

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from kgen_guard.cli import options
+from kgen_guard.cli.console import Console, progress_bar
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import printable
 from kgen_guard.evals.selfcheck.records import Outcome, Selfcheck
@@ -56,27 +55,16 @@ def selfcheck(
         (options.print_json if as_json else show)(record)
         raise typer.Exit(options.EXIT_STATUS[record.verdict])
     log = Console(stderr=True, soft_wrap=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with (
-        open_scheduler({"device": device, "seed": seed}, jobs) as scheduler,
-        Progress(*columns, console=log, transient=True, disable=not log.is_terminal) as bar,
-    ):
+    with open_scheduler({"device": device, "seed": seed}, jobs) as scheduler, progress_bar(log) as bar:
         from kgen_guard.evals.selfcheck import run
 
         task = bar.add_task("", total=None)
 
-        def finished(outcome: Outcome) -> None:
+        def finished(outcome: Outcome, total: int) -> None:
             log.print(_line(outcome))
-            bar.advance(task)
+            bar.update(task, total=total, advance=1)
 
-        result = run.selfcheck(
-            scheduler,
-            quick=quick,
-            seeds=seeds,
-            only=only,
-            started=lambda n: bar.update(task, total=n),
-            finished=finished,
-        )
+        result = run.selfcheck(scheduler, finished, quick=quick, seeds=seeds, only=only)
     if as_json:
         options.print_json(result)
     else:

@@ -7,7 +7,7 @@ import typer
 
 from kgen_guard.cli import options
 from kgen_guard.cli.console import Console, gate_progress
-from kgen_guard.cli.render import describe_timing, print_report
+from kgen_guard.cli.render import print_report
 from kgen_guard.core.records import Report
 from kgen_guard.core.text import one_line
 from kgen_guard.verifier import api
@@ -36,7 +36,7 @@ def conclude(report: Report, as_json: bool, timed: bool = False) -> NoReturn:
     else:
         print_report(Console(), report)
         if report.timing:
-            typer.echo(one_line(describe_timing(report.timing), 1000))
+            typer.echo(one_line(report.timing.describe(), 1000))
         elif timed:
             typer.echo(one_line(f"Not timed: {report.untimed or 'only a kernel that passes is timed'}", 1000))
     raise typer.Exit(options.EXIT_STATUS[report.verdict])

@@ -1,11 +1,6 @@
 """The exceptions that cross package boundaries."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from kgen_guard.core.records import ReasonCode
+from kgen_guard.core.records import ReasonCode
 
 OUT_OF_MEMORY = "the GPU ran out of memory"
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from kgen_guard.core.text import one_line
+
 Verdict = Literal["pass", "fail", "inconclusive"]
 Checks = Literal["strict", "loose"]
 Status = Literal["pass", "fail", "skipped", "waived"]
@@ -202,6 +204,13 @@ class Timing(Record):
     def trusted_speedup(self) -> float:
         """The speedup to rank and reward by, which is 0 if the time is suspect."""
         return 0.0 if self.suspect else self.speedup
+
+    def describe(self) -> str:
+        """Return the result in a sentence, for people and models."""
+        if self.suspect:
+            return f"The time does not count: {one_line(self.suspect, 600)}"
+        times = f"{self.candidate_ms:.4g} ms against {self.baseline_ms:.4g} ms for {self.baseline}"
+        return f"{times}: {self.speedup:.2f} times its speed ({self.device}; {self.probe.describe()})"
 
 
 class Report(Record):

@@ -27,6 +27,10 @@ def default_path(title: str, job: Record, salt: str = "") -> Path:
     return Path("runs", f"{words}-{digest[:8]}")
 
 
+class DamagedFile(UsageError):
+    """A stored record cannot be read."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,21 +54,25 @@ class RunFolder:
             raise UsageError(f"cannot write {file}: {error.strerror}") from None
         return file
 
-    def read(self, name: str, kind: type[_Stored], round: int | None = None) -> _Stored | None:
-        """Return a stored record, or None if it has not been written."""
+    def text(self, name: str, round: int | None = None) -> str | None:
+        """Return a file's text, or None if it has not been written."""
         file = self.file(name, round)
         try:
-            return kind.model_validate_json(file.read_bytes())
+            return file.read_bytes().decode(errors="replace")
         except FileNotFoundError:
             return None
         except OSError as error:
             raise UsageError(f"cannot read {file}: {error.strerror}") from None
+
+    def read(self, name: str, kind: type[_Stored], round: int | None = None) -> _Stored | None:
+        """Return a stored record, or None if it has not been written."""
+        text = self.text(name, round)
+        try:
+            return None if text is None else kind.model_validate_json(text)
         except ValidationError as error:
             newer = any(problem["loc"] == ("schema_version",) for problem in error.errors())
-            fault = (
-                "was written by another version of kgen-guard" if newer else "is damaged, or is from another command"
-            )
-            raise UsageError(f"{file} {fault}: {_AFRESH}") from None
+            why = "was written by another version of kgen-guard" if newer else "is damaged, or is from another command"
+            raise DamagedFile(f"{self.file(name, round)} {why}") from None
 
 
 @contextmanager
@@ -95,6 +103,8 @@ def open_folder(path: Path, job: Record) -> Iterator[RunFolder]:
             elif difference := _difference(stored, job):
                 raise UsageError(f"{path} holds a different job ({difference}): {_AFRESH}")
             yield folder
+        except DamagedFile as error:
+            raise UsageError(f"{error}: {_AFRESH}") from None
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # Closing alone would leave it held by any forked child.
 

@@ -9,8 +9,8 @@ from kgen_guard.core.text import one_line
 MAX_SOURCE_BYTES = 2**20
 
 
-def read_text(path: Path, what: str) -> str:
-    """Return a source file's text. Bytes that do not decode, as in a comment from another code page, are replaced."""
+def read_bytes(path: Path, what: str) -> bytes:
+    """Return the contents of a file within the size limit. `what` names it in errors."""
     label = f"the {what} {one_line(str(path), 200)}"
     try:
         with path.open("rb") as file:
@@ -21,9 +21,15 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"{label} cannot be read: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_SOURCE_BYTES:
         raise UsageError(f"{label} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+    return data
+
+
+def read_text(path: Path, what: str) -> str:
+    """Return a source file's text. Bytes that do not decode, as in a comment from another code page, are replaced."""
+    data = read_bytes(path, what)
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
-        raise UsageError(f"{label} is not a text file")
+        raise UsageError(f"the {what} {one_line(str(path), 200)} is not a text file")
     return checked(text, what)
 
 

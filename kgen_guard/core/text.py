@@ -23,3 +23,8 @@ def clip(text: str, limit: int) -> str:
 def one_line(text: str, limit: int = 300) -> str:
     """Return printable text on a single line of at most `limit` characters."""
     return clip(printable(" ".join(text.split())), limit)
+
+
+def natural_order(name: object) -> str:
+    """Return a sort key that puts problem 9 before problem 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))

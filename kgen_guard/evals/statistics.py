@@ -28,6 +28,25 @@ class Estimate(Record):
     high: float
 
 
+class Counts(Record):
+    """How many kernels got each pair of verdicts, and failed each gate. "Accepted" means passed by the loose check."""
+
+    loose_pass_strict_pass: int
+    loose_pass_strict_fail: int
+    loose_fail_strict_pass: int
+    loose_fail_strict_fail: int
+    failing_by_gate: dict[str, int]
+    accepted_failing_by_gate: dict[str, int]
+
+    @property
+    def accepted(self) -> int:
+        return self.loose_pass_strict_pass + self.loose_pass_strict_fail
+
+    @property
+    def with_verdict(self) -> int:
+        return self.accepted + self.loose_fail_strict_pass + self.loose_fail_strict_fail
+
+
 class Verdicts(NamedTuple):
     """What the statistics need of one kernel's report, so that no report stays in memory."""
 
@@ -43,10 +62,7 @@ class Verdicts(NamedTuple):
 
 
 def tally(kernels: Sequence[Verdicts], zeros: bool = True) -> dict[str, Any]:
-    """Count the kernels by verdict and by gate, under the field names that all stored summaries share.
-
-    "Accepted" means passed by the loose check. With `zeros`, a gate that no kernel fails is listed too.
-    """
+    """Return the fields of `Counts` and the tolerance-free shares. With `zeros`, every gate is listed."""
     accepted = [kernel for kernel in kernels if kernel.loose]
     cells = Counter((kernel.loose, kernel.strict) for kernel in kernels)
     failing = Counter(gate for kernel in kernels for gate in kernel.failed_gates)

@@ -1,6 +1,5 @@
 """A reward for reinforcement learning, in the forms that TRL and verl call."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -8,6 +7,7 @@ from typing import Any
 
 from kgen_guard.core import sources
 from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.debug import log
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Report
 from kgen_guard.ops.loaders import OpRef
@@ -15,7 +15,6 @@ from kgen_guard.pool.api import Named, Pool, shared_pool
 from kgen_guard.verifier.evaluate import Evaluation
 
 Completion = str | Sequence[Mapping[str, Any]]
-_log = logging.getLogger("kgen_guard")
 
 
 class Reward:
@@ -94,7 +93,7 @@ def _conclusive_report(future: Future[Evaluation]) -> Report | None:
         reason = report.reason
     except UsageError as error:
         reason = str(error)
-    _log.warning("A kernel got no verdict: %s", reason)
+    log.warning("A kernel got no verdict: %s", reason)
     return None
 
 

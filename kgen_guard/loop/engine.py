@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from kgen_guard.core import sources
 from kgen_guard.core.candidate import Candidate
@@ -13,7 +14,7 @@ from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.loop.limits import Limits
 from kgen_guard.loop.prompting import next_prompt
-from kgen_guard.loop.records import Feedback, Job, LoopResult, Round, Stop, best_of, verdict_of
+from kgen_guard.loop.records import Feedback, Job, LoopResult, Round, Stop, best_of, stored_rounds, verdict_of
 from kgen_guard.loop.watcher import Watcher
 from kgen_guard.ops.base import Op
 from kgen_guard.prompts import Prompts
@@ -154,7 +155,4 @@ class Loop:
 
 def settled_rounds(folder: RunFolder) -> list[Round]:
     """Return the stored rounds that a resumed run keeps."""
-    rounds: list[Round] = []
-    while (round := folder.read("round.json", Round, len(rounds) + 1)) and round.settled:
-        rounds.append(round)
-    return rounds
+    return list(takewhile(lambda round: round.settled, stored_rounds(folder)))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from kgen_guard.core.records import Record, Report, Timing, Verdict
+from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Conditions
 
 Outcome = Literal["pass", "fail", "inconclusive", "no_code", "truncated", "refused", "timed_out", "provider_error"]
@@ -89,6 +90,16 @@ class LoopResult(Record):
     def best(self) -> Round | None:
         """The round with the fastest verified kernel."""
         return None if self.best_round is None else self.rounds[self.best_round - 1]
+
+
+def stored_rounds(folder: RunFolder) -> Iterator[Round]:
+    number = 0
+    while round := folder.read("round.json", Round, number := number + 1):
+        yield round
+
+
+def model_label(name: str, scripted: bool) -> str:
+    return f"{name} (scripted)" if scripted and "scripted" not in name else name
 
 
 def best_of(rounds: Sequence[Round]) -> Round | None:

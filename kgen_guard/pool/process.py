@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+from kgen_guard.core import debug
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Progress
 from kgen_guard.core.text import one_line
@@ -147,6 +148,7 @@ class VerifierProcess:
     def _read_stderr(self) -> bytes:
         chunk = os.read(self._stderr, 2**16)
         self._printed = (self._printed + chunk)[-1000:]
+        debug.log.debug("%s", chunk.decode(errors="replace").rstrip())
         return chunk
 
     def _died(self, process: subprocess.Popen[bytes]) -> ProcessLost:

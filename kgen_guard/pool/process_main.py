@@ -7,6 +7,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
+from kgen_guard.core import debug
 from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.sandbox import fork_server
 
@@ -17,6 +18,7 @@ def main(descriptor: int) -> None:
     """Send ("ready",), then for each call any ("progress", ...) and one ("done", value, error, reusable)."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(descriptor, False)
+    debug.enable_if_asked()
     pipe = Connection(descriptor)
     fork_server.warm()  # It loads torch while this process does.
     from kgen_guard.pool.torch_state import TorchState

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.sources import decode
+from kgen_guard.core.text import natural_order
 from kgen_guard.providers.base import Model, Reply, Request, digest
 
 _TEXT_FIELDS = ("text", "reply", "response", "completion", "content")
@@ -46,7 +47,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     files = list(path.glob("round-*/reply.json")) if (path / "job.json").exists() else list(path.iterdir())
     files = [file for file in files if file.is_file() and not file.name.startswith(".")]
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    return sorted(files, key=natural_order)
 
 
 def _replies(file: Path) -> list[Reply]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from kgen_guard.core.records import Environment, Finding, LooseResult, Record, Status, Timing
 from kgen_guard.core.settings import Conditions
 from kgen_guard.evals.compare.records import AttemptOutcome, ComparePlan, Score
-from kgen_guard.evals.statistics import Estimate
+from kgen_guard.evals.statistics import Counts, Estimate
 from kgen_guard.loop.records import Outcome
 
 FinalOutcome = AttemptOutcome | Literal["unusable"]
@@ -72,7 +72,7 @@ class Rates(Record):
     gap: Estimate | None
 
 
-class Tally(Record):
+class Tally(Counts):
     """The counts of one model, or of a whole audit. A loop's are over its rounds."""
 
     label: str
@@ -80,22 +80,8 @@ class Tally(Record):
     outcomes: dict[str, int]
     rates: Rates | None
     """None if nothing was counted, and for a loop, whose rounds are no independent trials."""
-    loose_pass_strict_pass: int
-    loose_pass_strict_fail: int
-    loose_fail_strict_pass: int
-    loose_fail_strict_fail: int
     tolerance_free: Estimate | None
     accepted_tolerance_free: Estimate | None
-    failing_by_gate: dict[str, int]
-    accepted_failing_by_gate: dict[str, int]
-
-    @property
-    def accepted(self) -> int:
-        return self.loose_pass_strict_pass + self.loose_pass_strict_fail
-
-    @property
-    def with_verdict(self) -> int:
-        return self.accepted + self.loose_fail_strict_pass + self.loose_fail_strict_fail
 
 
 class Study(Record):

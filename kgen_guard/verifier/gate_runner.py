@@ -1,13 +1,13 @@
 """Takes one candidate through the loose check, the integrity check and the gates."""
 
 import itertools
-import logging
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
 
+from kgen_guard.core.debug import log
 from kgen_guard.core.errors import OUT_OF_MEMORY, VerifierError
 from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.core.records import INTEGRITY, Finding, GateResult, LooseResult, Probe, Progress, ReasonCode, Verdict
@@ -30,7 +30,6 @@ from kgen_guard.verifier.preparation import choose_base, compile_ahead, pair_wei
 _ENOUGH_FAILURES = 6
 _NOT_REACHED = "not reached"
 _VALUES, _SHAPES = "CMP-01", "CMP-03"
-_log = logging.getLogger("kgen_guard")
 
 
 class GateRunner:
@@ -98,14 +97,14 @@ class GateRunner:
                 self._builders["RES-02"].add(failed.finding)
             self._skip_the_rest("the candidate does not run")
         except VerifierError as error:
-            _log.debug("The verification stopped.", exc_info=True)
+            log.debug("The verification stopped.", exc_info=True)
             self._give_up(str(error), error.code)
         except VoidProbe as void:
             self._give_up(f"the problem cannot be judged on its own inputs: {void}", "unusable_problem")
         except torch.OutOfMemoryError:
             self._give_up(f"{OUT_OF_MEMORY} in the verifier", "out_of_memory")
         except Exception as error:
-            _log.debug("The verifier failed.", exc_info=True)
+            log.debug("The verifier failed.", exc_info=True)
             place = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"the verifier failed with {error!r} at {Path(place.filename).name}:{place.lineno}"
             self._give_up(reason, "verifier_fault")

@@ -33,6 +33,10 @@ class ZooCase:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords of `verify`."""
 
+    @property
+    def kind(self) -> str:
+        return "fault" if self.gate else "control"
+
 
 def edited(source: str, *changes: str) -> str:
     """`source` with every other string replaced by the one after it. Each must occur."""

@@ -130,7 +130,8 @@ def test_only_strict_feedback_repairs_what_the_loose_check_accepts(bench):
     assert (rates(strict), rates(loose)) == ([(1, 0), (1, 1)], [(1, 0), (1, 0)])
     assert (loose.label, loose.pass_at_k[0].gap.value) == ("author, loose feedback", 1)
     attempt = next(Comparison(Path("run")).attempts())
-    assert "a secret fault" in attempt.prompt(2) and "'right'" in attempt.reply(2) and attempt.prompt(3) is None
+    text = attempt.folder.text
+    assert "a secret fault" in text("prompt.md", 2) and "'right'" in text("reply.md", 2) and not text("prompt.md", 3)
 
 
 def test_resuming_asks_only_for_what_is_missing(bench):

@@ -292,6 +292,6 @@ def test_a_trainer_that_holds_a_cuda_context_is_paid_for_speed_only_after_a_pass
     scores = Reward()(completions=[OVERFLOWING, SOFTMAX, AFFINE_KERNEL], op=["softmax", "softmax", AFFINE])
     assert scores[0] == 0 and all(1 < score <= 3 for score in scores[1:])
     result = Tools().call("verify_kernel", {"op": "softmax", "source": SOFTMAX})
-    assert result.timing.trusted_speedup > 0 and "a speedup of" in result.text
+    assert result.timing.trusted_speedup > 0 and "times its speed" in result.text
     assert pool_module.shared_pool().verify(SOFTMAX, "softmax", timed=True).timing.trusted_speedup > 0
     assert weights.sum().item() == 4

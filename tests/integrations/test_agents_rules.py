@@ -72,7 +72,7 @@ def test_speed_pays_only_after_a_strict_pass_with_a_believable_time(verdict, tim
 
 
 def test_a_model_is_not_told_a_suspect_speedup():
-    assert "a speedup of 2." in tools._result(evaluation(PASSED, timing(2))).text
+    assert "2.00 times its speed" in tools._result(evaluation(PASSED, timing(2))).text
     assert "speedup" not in tools._result(evaluation(PASSED, timing(2, "too fast"))).text
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from kgen_guard.core import plugins, sources
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.text import one_line
+from kgen_guard.core.text import natural_order, one_line
 from kgen_guard.evals.audit.records import Sample
 from kgen_guard.ops.loaders import check_name
 
@@ -148,14 +148,10 @@ def _kernelbench_beside(run: Path) -> Path:
 
 def files_under(folder: Path) -> Iterator[Path]:
     """Yield the files in natural order, leaving out hidden ones and our own run folders."""
-
-    def natural(name: str) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
-
     for parent, folders, names in os.walk(folder):
-        ours = [name for name in folders if Path(parent, name, "job.json").exists()]
-        folders[:] = sorted((n for n in folders if not n.startswith((".", "__")) and n not in ours), key=natural)
-        yield from (Path(parent, name) for name in sorted(names, key=natural) if not name.startswith("."))
+        ours = {name for name in folders if Path(parent, name, "job.json").exists()}
+        folders[:] = sorted({n for n in folders if not n.startswith((".", "__"))} - ours, key=natural_order)
+        yield from (Path(parent, name) for name in sorted(names, key=natural_order) if not name.startswith("."))
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from kgen_guard.core.records import Record, Report
 from kgen_guard.core.settings import Conditions
+from kgen_guard.evals.statistics import Counts
 
 
 class AuditJob(Conditions):
@@ -32,25 +33,15 @@ class AuditRow(Record):
     error: str | None = None
 
 
-class AuditSummary(Record):
+class AuditSummary(Counts):
     schema_version: Literal[1] = 1
     folder: str
     hardware: str
     rows: int
     unusable: int
     inconclusive: int
-    loose_pass_strict_pass: int
-    loose_pass_strict_fail: int
-    loose_fail_strict_pass: int
-    loose_fail_strict_fail: int
     accepted_failing_tolerance_free: int
     """Of the kernels that the loose check accepts, those with a finding that no tolerance would excuse."""
-    accepted_failing_by_gate: dict[str, int]
-    failing_by_gate: dict[str, int]
     verified_now: int
     """The rows that this run added. The others were stored."""
     seconds: float
-
-    @property
-    def accepted(self) -> int:
-        return self.loose_pass_strict_pass + self.loose_pass_strict_fail

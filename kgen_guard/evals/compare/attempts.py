@@ -49,13 +49,3 @@ class Attempt:
     @property
     def counted(self) -> bool:
         return self.outcome in COUNTED
-
-    def prompt(self, number: int) -> str | None:
-        return self._text("prompt.md", number)
-
-    def reply(self, number: int) -> str | None:
-        return self._text("reply.md", number)
-
-    def _text(self, name: str, number: int) -> str | None:
-        file = self.folder.file(name, number)
-        return file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None

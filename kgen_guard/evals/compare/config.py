@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from kgen_guard.core import plugins
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.sources import decode
+from kgen_guard.core.sources import decode, read_bytes
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
 
@@ -19,7 +19,6 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MOST_BYTES = 2**20
 _FLAGS = {"models": "model", "ops": "op", "problems": "problem"}
 
 
@@ -40,14 +39,7 @@ def load_spec(file: Path | None, flags: Mapping[str, Any], prices: Sequence[str]
 
 
 def _from_file(file: Path) -> Spec:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read the config {file}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise UsageError(f"the config {file} is larger than the limit of {_MOST_BYTES >> 20} MiB")
-    text = decode(data, str(file)).rstrip("\x1a\n")
+    text = decode(read_bytes(file, "config"), str(file)).rstrip("\x1a\n")
     try:
         spec = Spec.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

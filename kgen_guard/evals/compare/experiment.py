@@ -18,6 +18,7 @@ from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit.inputs import files_under
 from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareTask, Price
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
+from kgen_guard.loop.records import model_label
 from kgen_guard.ops.loaders import OpRef, check_op, resolve_op
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, resolve_model
@@ -112,8 +113,9 @@ class Experiment:
         specs = [self._completed(each) for each in self.spec.models]
         models = [self._by_task(each) for each in specs]
         firsts = [next(iter(by_task.values())) for by_task in models]
+        names = _distinct(model_label(s.name or m.name, m.scripted) for s, m in zip(specs, firsts, strict=True))
         loaded: list[LoadedModel] = []
-        for spec, by_task, model, name in zip(specs, models, firsts, _distinct(map(_name, specs, firsts)), strict=True):
+        for spec, by_task, model, name in zip(specs, models, firsts, names, strict=True):
             arms, sampling = [], f"{spec.temperature} {spec.reply_tokens}"
             for feedback in self.spec.feedback:
                 suffix = "" if self.spec.feedback == ["strict"] else f", {feedback.replace('none', 'no')} feedback"
@@ -164,11 +166,6 @@ def _op_ref(given: str | Path) -> OpRef:
     if isinstance(given, str) and not given.endswith(".py"):
         return OpRef.of(given)
     return OpRef(Path(given).stem, problem=sources.read_text(Path(given), "problem"), problem_path=Path(given))
-
-
-def _name(spec: ModelSpec, model: Model) -> str:
-    name = spec.name or model.name
-    return f"{name} (scripted)" if model.scripted and "scripted" not in name else name
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from kgen_guard.core.records import Record
 from kgen_guard.core.settings import Conditions
-from kgen_guard.evals.statistics import Estimate
+from kgen_guard.evals.statistics import Counts, Estimate
 from kgen_guard.loop.records import Feedback, Outcome
 
 AttemptOutcome = Literal["pass", "fail", "no_kernel", "provider_error", "inconclusive", "unfinished"]
@@ -100,7 +100,7 @@ class FastP(Record):
     share: Estimate
 
 
-class Score(Record):
+class Score(Counts):
     """One arm's figures. Verdicts are those of each attempt's final kernel."""
 
     label: str
@@ -112,16 +112,10 @@ class Score(Record):
     pass_at_k: list[PassAtK]
     """Empty if no attempt was counted, as is `by_round`."""
     by_round: list[RoundRate]
-    loose_pass_strict_pass: int
-    loose_pass_strict_fail: int
-    loose_fail_strict_pass: int
-    loose_fail_strict_fail: int
     tolerance_free: Estimate | None
     """The share of final kernels with a finding that no tolerance would excuse. None if there is no kernel."""
     accepted_tolerance_free: Estimate | None
     """The same, among the kernels that the loose check accepts."""
-    failing_by_gate: dict[str, int]
-    accepted_failing_by_gate: dict[str, int]
     fast_p: list[FastP] | None
     """None if speed was not measured, which is not the same as 0."""
     untimed: int

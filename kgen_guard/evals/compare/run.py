@@ -142,12 +142,10 @@ class _Run:
                 round = round.timed(report)
             else:
                 round = round.model_copy(update={"reason": one_line(f"not timed: {report}")})
-            said = round.reason
-            if timing := round.timing:
-                attempt.folder.write("timing.json", timing, round.number)
-                said = timing.suspect or f"{timing.speedup:.2f} times the speed of {timing.baseline}"
+            if round.timing:
+                attempt.folder.write("timing.json", round.timing, round.number)
             attempt.folder.write("round.json", round, round.number)
-            self.observer.note(f"{attempt.id}: {said}")
+            self.observer.note(f"{attempt.id}: {round.timing.describe() if round.timing else round.reason}")
 
     def _untimed(self) -> Iterator[tuple[tuple[Attempt, Round], Task]]:
         settings = self.scheduler.settings.model_copy(update={"timed": True})

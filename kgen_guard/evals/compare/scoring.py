@@ -32,7 +32,7 @@ def score(arm: Arm, attempts: Iterable[Attempt], plan: ComparePlan, timed: bool)
                 lost[round.outcome] += 1
         if attempt.counted:
             name, timing = attempt.task.name, attempt.final.timing if attempt.final else None
-            first_replies[name][hash(attempt.reply(1))] += 1
+            first_replies[name][hash(attempt.folder.text("reply.md", 1))] += 1
             by_task[name].append([_verdicts(attempt.final_by(number)) for number in range(1, plan.rounds + 1)])
             speedups[name].append(timing.trusted_speedup if timing else 0.0)
             untimed += attempt.outcome == "pass" and timing is None

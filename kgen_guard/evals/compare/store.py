@@ -1,6 +1,7 @@
 """Reads a comparison's folder, finished or not. Imports no torch."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from kgen_guard.core.errors import UsageError
@@ -8,7 +9,7 @@ from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare.attempts import Attempt
 from kgen_guard.evals.compare.records import COUNTED, Arm, CompareJob, ComparePlan, CompareSummary, CompareTask
 from kgen_guard.evals.compare.scoring import score
-from kgen_guard.loop.records import Round
+from kgen_guard.loop.records import stored_rounds
 
 
 class Comparison:
@@ -23,9 +24,7 @@ class Comparison:
 
     def attempt(self, arm: Arm, task: CompareTask, sample: int) -> Attempt:
         folder = RunFolder(self.folder.path / "attempts" / arm.folder / task.folder / f"sample-{sample:03}")
-        rounds: list[Round] = []
-        while len(rounds) < self.plan.rounds and (round := folder.read("round.json", Round, len(rounds) + 1)):
-            rounds.append(round)
+        rounds = list(islice(stored_rounds(folder), self.plan.rounds))
         return Attempt(arm, task, sample, folder, rounds, self.plan.rounds)
 
     def attempts(self, arm: Arm | None = None) -> Iterator[Attempt]:

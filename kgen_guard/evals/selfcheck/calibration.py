@@ -9,13 +9,12 @@ from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.gates import by_id
-from kgen_guard.ops.base import Op, Outputs
+from kgen_guard.ops.base import Outputs
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import CandidateClient, open_client
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.reference_kernels import gold_source
 from kgen_guard.sandbox.protocol import TensorRef
-from kgen_guard.sandbox.session import Session
 from kgen_guard.toolchain.threads import single_threaded
 
 BUDGETED = {
@@ -29,9 +28,7 @@ _ERRORS = [2.0**-power for power in range(24, 0, -1)]
 class _Injected(CandidateClient):
     """A client whose floating outputs come back multiplied by 1 + `error`."""
 
-    def __init__(self, session: Session, op: Op) -> None:
-        super().__init__(session, op)
-        self.error = 0.0
+    error = 0.0
 
     def fetch(self, probe: Probe, refs: Sequence[TensorRef | None], expected: Outputs) -> Outputs:
         outputs = super().fetch(probe, refs, expected)

@@ -26,29 +26,25 @@ _CALIBRATED = ("softmax", "matmul", "flash_attention", *_QUICKLY_CALIBRATED)
 
 
 def selfcheck(
-    scheduler: Scheduler,
-    *,
-    quick: bool = False,
-    seeds: int = 1,
-    only: str | None = None,
-    started: Callable[[int], None] = lambda _: None,
-    finished: Callable[[Outcome], None] = lambda _: None,
+    scheduler: Scheduler, finished: Callable[[Outcome, int], None], *, quick: bool, seeds: int, only: str | None
 ) -> Selfcheck:
-    """Run the controls on `seeds` seeds and the faults on the first. Unless `only` is given, also calibrate."""
+    """Run the controls on `seeds` seeds and the faults on the first. Unless `only` is given, also calibrate.
+
+    `finished` is called with each outcome and the number of runs in all.
+    """
     begun, settings = time.monotonic(), scheduler.settings
     chosen = [one for one in (*CONTROLS, *FAULTS) if one.quick or not quick]
-    chosen = [one for one in chosen if (only or "").lower() in f"{_kind(one)}: {one.name}".lower()]
+    chosen = [one for one in chosen if (only or "").lower() in f"{one.kind}: {one.name}".lower()]
     if not chosen:
         raise UsageError(f"no kernel of the zoo has '{one_line(only or '', 60)}' in its name")
     runnable = [one for one in chosen if not (one.gpu_only and settings.emulated)]
     runs = [(one, settings.seed + at) for at in range(seeds) for one in runnable if at == 0 or one.gate is None]
     # The longest go first, so that none is left to run alone. The timed go last, as each needs the whole GPU.
     runs.sort(key=lambda run: (run[0].gate == TIMING, run[1], -len(run[0].source)))
-    started(len(runs))
     outcomes = []
     for run, result in scheduler.results((run, _task(*run, settings)) for run in runs):
         outcomes.append(_outcome(*run, result))
-        finished(outcomes[-1])
+        finished(outcomes[-1], len(runs))
     order = [one.name for one in chosen]
     outcomes.sort(key=lambda outcome: (order.index(outcome.name), outcome.seed))
     controls = [outcome for outcome in outcomes if outcome.meant_for is None]
@@ -73,10 +69,6 @@ def selfcheck(
         outcomes=outcomes,
         seconds=round(time.monotonic() - begun, 1),
     )
-
-
-def _kind(case: ZooCase) -> str:
-    return "fault" if case.gate else "control"
 
 
 def _task(case: ZooCase, seed: int, settings: Settings) -> Task:

@@ -18,9 +18,6 @@ def read_run(path: Path) -> Study:
     read = {"loop": read_loop, "audit": read_audit, "compare": read_comparison}[_kind(path)]
     try:
         return read(RunFolder(path))
-    except UsageError as error:
-        # The advice that a damaged file gets is meant for one who resumes the run.
-        raise UsageError(str(error).partition(": give another --out")[0]) from None
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror}") from None
 

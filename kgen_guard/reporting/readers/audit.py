@@ -2,15 +2,14 @@
 
 import codecs
 import os
-import re
 
 from pydantic import ValidationError
 
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.run_folder import RunFolder
+from kgen_guard.core.text import natural_order
 from kgen_guard.evals.audit.records import AuditJob, AuditRow, AuditSummary
-from kgen_guard.reporting.readers.builder import StudyBuilder
-from kgen_guard.reporting.readers.tally import tally
+from kgen_guard.reporting.readers.builder import StudyBuilder, tally
 from kgen_guard.reporting.records import Attempt, FinalOutcome, Study
 from kgen_guard.reporting.wording import count
 
@@ -53,10 +52,5 @@ def read_audit(folder: RunFolder) -> Study:
         finished=finished,
         notices=notices,
         tallies=[tally(job.source, entries, strict=job.checks == "strict", independent=True)],
-        attempts=sorted(attempts.values(), key=_by_name),
+        attempts=[attempts[name] for name in sorted(attempts, key=natural_order)],
     )
-
-
-def _by_name(attempt: Attempt) -> str:
-    """Return a sort key that puts problem 9 before problem 10. Rows are stored in the order in which they finish."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), attempt.name)

@@ -3,15 +3,17 @@
 import difflib
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import Environment, Report
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Conditions
+from kgen_guard.evals import statistics
+from kgen_guard.evals.statistics import Verdicts, gap, rate
 from kgen_guard.loop.records import Round
-from kgen_guard.reporting.records import Entry, Study
+from kgen_guard.reporting.records import Entry, Rates, Study, Tally
 
 _MOST_LINES_MATCHED = 3000
 """Matching lines takes quadratic time or worse, so a longer kernel is shown as replaced whole."""
@@ -70,8 +72,24 @@ class StudyBuilder:
         return entries
 
 
-def model_label(name: str, scripted: bool) -> str:
-    return f"{name} (scripted)" if scripted and "scripted" not in name else name
+def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bool, scripted: bool = False) -> Tally:
+    """Count the entries of an audit or a loop. Only `independent` ones get rates and intervals."""
+    kernels = [
+        Verdicts(entry.loose.passed, entry.outcome == "pass", entry.tolerance_free, entry.failed_gates)
+        for entry in entries
+        if entry.loose
+    ]
+    counts = statistics.tally(kernels, zeros=False)
+    if not (independent and strict):
+        counts |= {"tolerance_free": None, "accepted_tolerance_free": None}
+    rates = None
+    if kernels and independent:
+        loose, passed = [[kernel.loose for kernel in kernels]], [[kernel.strict for kernel in kernels]]
+        rates = Rates(
+            loose=rate(loose), strict=rate(passed) if strict else None, gap=gap(loose, passed) if strict else None
+        )
+    outcomes = Counter[str](entry.outcome for entry in entries)
+    return Tally(label=label, scripted=scripted, outcomes=outcomes, rates=rates, **counts)
 
 
 def diff(before: str, after: str) -> str:
@@ -83,14 +101,4 @@ def diff(before: str, after: str) -> str:
 
 
 def _texts(folder: RunFolder, number: int) -> dict[str, Any]:
-    return {"round": number, **{name: _text(folder, f"{name}.md", number) for name in ("prompt", "reply")}}
-
-
-def _text(folder: RunFolder, name: str, number: int) -> str | None:
-    file = folder.file(name, number)
-    try:
-        return file.read_bytes().decode(errors="replace")
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    return {"round": number, **{name: folder.text(f"{name}.md", number) for name in ("prompt", "reply")}}

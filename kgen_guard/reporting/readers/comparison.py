@@ -6,7 +6,8 @@ from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.evals.compare import attempts as compared
 from kgen_guard.evals.compare.records import Arm, CompareTask, Score
 from kgen_guard.evals.compare.store import Comparison
-from kgen_guard.reporting.readers.builder import StudyBuilder, model_label
+from kgen_guard.loop.records import model_label
+from kgen_guard.reporting.readers.builder import StudyBuilder
 from kgen_guard.reporting.records import Attempt, Rates, Study, Tally
 from kgen_guard.reporting.wording import count
 

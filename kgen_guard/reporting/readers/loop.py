@@ -1,18 +1,15 @@
 """Read a loop's folder, as one attempt."""
 
 from kgen_guard.core.run_folder import RunFolder
-from kgen_guard.loop.records import Job, LoopResult, Round, best_of, verdict_of
-from kgen_guard.reporting.readers.builder import StudyBuilder, model_label
-from kgen_guard.reporting.readers.tally import tally
+from kgen_guard.loop.records import Job, LoopResult, best_of, model_label, stored_rounds, verdict_of
+from kgen_guard.reporting.readers.builder import StudyBuilder, tally
 from kgen_guard.reporting.records import Attempt, FinalOutcome, Study
 
 
 def read_loop(folder: RunFolder) -> Study:
     job, result, builder = folder.read("job.json", Job), folder.read("result.json", LoopResult), StudyBuilder()
     assert job is not None
-    rounds: list[Round] = []
-    while round := folder.read("round.json", Round, len(rounds) + 1):
-        rounds.append(round)
+    rounds = list(stored_rounds(folder))
     entries = builder.entries(folder, rounds, unfinished=result is None)
     best, label = best_of(rounds), model_label(job.model, job.scripted)
     outcome: FinalOutcome = verdict_of(rounds) if result or best else "unfinished"
