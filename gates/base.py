@@ -10,7 +10,7 @@ import torch
 from kgen_guard.core.records import Finding, Layout, Pattern, Probe
 from kgen_guard.ops.base import VoidProbe
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import Evidence, Note, NotRun, ProbeFailed, Score
+from kgen_guard.probing.evidence import Evidence, Note, NotRun, ProbeFailed, Refused, Score
 from kgen_guard.probing.results import ProbeResult
 
 VALUE_PATTERNS: tuple[Pattern, ...] = (
@@ -33,6 +33,8 @@ class Gate(ABC):
     """The reason for skipping, if the gate has no probes for an op."""
     cost: float = math.inf
     """Gates run in order of cost. Those that reuse the base probe's compiled code are the cheapest."""
+    only_compares = False
+    """Whether its findings are those of comparing a probe with the oracle, so that CMP-01 would make them too."""
     compile_ahead = True
     """Whether, on a GPU, what its probes launch is compiled in the background before the gate runs."""
 
@@ -69,7 +71,7 @@ class Gate(ABC):
         except ProbeFailed as failed:
             result.findings = [failed.finding]
         except VoidProbe as void:
-            result.void = str(void)
+            result.void, result.refused = str(void), isinstance(void, Refused)
         except torch.OutOfMemoryError:
             result.void = "the GPU has no room for the float64 oracle at this size"
         except NotRun as error:

@@ -1,21 +1,40 @@
 from collections.abc import Iterator
+from itertools import product
 
-from kgen_guard.core.records import Finding, Probe
+from kgen_guard.core.records import Finding, Integers, Probe
 from kgen_guard.gates.base import VALUE_PATTERNS, Gate, pattern_hint
+from kgen_guard.ops.base import DROPOUT, THIRD_CALL
 from kgen_guard.probing.context import ProbeContext
+from kgen_guard.probing.dropout import check_dropout
+from kgen_guard.probing.evidence import Evidence
+
+_INTEGER_HINTS = {
+    "repeated": "It fails when {} repeats a value: updates to one place are lost, or a long sum is rounded on the way.",
+    "ends": "It fails when {} holds only the first and the last of its valid values, many times each.",
+    "sentinel": "It fails when {} marks entries as unused: they must count in no sum and in no divisor.",
+    "shuffled": "It fails when {} is in another order: read it, and do not assume that it counts upwards.",
+    "ragged": "It fails when the lengths that {} gives are unequal, and fill no tile.",
+    "short": "It fails when the lengths in {} are shorter than a tile.",
+    "empty": "It fails when {} leaves a segment empty.",
+    "zero": "It fails when a length in {} is zero.",
+    "signed": "It fails when {} is negative: division, remainder and shifts must round as torch's do.",
+    "extreme": "It fails when {} holds the ends of its dtype's range.",
+}
 
 
 class Values(Gate):
-    """The op's own inputs at its nominal size. Then signed, negative, positive, large, shifted, small, zero,
+    """The op's own inputs at the task's sizes. Then signed, negative, positive, large, shifted, small, zero,
     sparse, spiky and huge values; each input alone large and zero; every way of calling the op; weights
-    moved off their defaults; and each autotune config, in each declared dtype and with partial tiles. If
-    no gate finds anything, seeded fuzz follows.
+    moved off their defaults; each autotune config, in each declared dtype and with partial tiles; other valid
+    indices and lengths; ties and exact halves; later calls of a module with state; and dropout's rate, scale and
+    fresh masks. What the reference writes in place is compared too. Seeded fuzz follows all the gates.
     """
 
     id = "CMP-01"
     title = "values"
     contract = "matches the float64 oracle over the op's whole domain"
     cost = 1
+    only_compares = True
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         op, base = context.op, context.base
@@ -27,13 +46,22 @@ class Values(Gate):
         if len(context.operands) > 1:
             yield from (base.but(pattern=p, target=name) for p in ("large", "zero") for name in context.operands)
         yield from (base.but(pattern=pattern) for pattern in (*VALUE_PATTERNS, *op.extra_patterns))
-        own = base.but(sizes=op.emulated, pattern="own", variant=op.default_variant)
+        own = base.but(sizes=context.home, pattern="own", variant=op.default_variant)
         yield own
         if context.autotune_configs > 1:
             for probe in _for_each_config(context, own.but(pattern=base.pattern)):
                 yield from (probe.but(config=number) for number in range(context.autotune_configs))
-        if not context.settings.emulated:
-            yield own.but(sizes=op.nominal)
+        for name, patterns in op.integer_patterns.items():
+            for sizes, pattern in product(context.integer_sizes, patterns):
+                yield base.but(sizes=sizes, integers=Integers(input=name, pattern=pattern))
+        yield from (own.but(sizes=sizes) for sizes in context.task_sizes)
+        if not op.contract.declared_ranges:
+            # Where a task's own sizes leave a tile partly empty, only values of one sign may show it.
+            ragged = [sizes for sizes in context.task_sizes if any(size % 128 for size in sizes.values())]
+            yield from (own.but(sizes=sizes, pattern="negative") for sizes in ragged[:1])
+
+    def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+        return check_dropout(context, probe) if probe.variant == DROPOUT else context.check(probe)
 
     def hint(self, context: ProbeContext, probe: Probe, found: Finding) -> str | None:
         if probe.config is not None:
@@ -41,6 +69,12 @@ class Values(Gate):
                 f"It fails under autotune config {probe.config}, counting from 0: the grid must follow each config's "
                 "block sizes, and a kernel that accumulates or works in place needs reset_to_zero or restore_value."
             )
+        if probe.integers:
+            return _INTEGER_HINTS[probe.integers.pattern].format(probe.integers.input)
+        if probe.variant == DROPOUT:
+            return None
+        if probe.variant == THIRD_CALL:
+            return "Its first call is right and a later one is not: it must keep the state that the reference keeps."
         if probe.variant != context.base.variant and probe.pattern == context.base.pattern:
             return f"It fails when called {probe.variant or 'without the optional arguments'}."
         if probe.moved_weights:

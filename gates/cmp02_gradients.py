@@ -11,6 +11,7 @@ from kgen_guard.gates.base import Gate, assumes_contiguous
 from kgen_guard.numerics.budget import THRESHOLD, Expected
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import Adjoint, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.probing.comparison import compare, pinpoint
 from kgen_guard.probing.context import ProbeContext, values
 from kgen_guard.probing.evidence import Evidence, Note, ProbeFailed, ProbeRun, Score, finding
@@ -60,7 +61,7 @@ def _direction(like: Tensor, probe: Probe, name: str) -> Tensor:
 
 def _differences(context: ProbeContext, adjoint: Adjoint, run: ProbeRun) -> Iterator[Evidence]:
     """Compare each gradient with a central difference of the forward pass along a random direction."""
-    wide = run.case.mapped(Tensor.double)
+    wide = run.case.widened(torch.float64)
     for name, want in context.expected(run.probe, tf32=bool(run.observation.tf32)).items():
         gradient, variable = run.outputs[name], adjoint.gradient_of.get(name)
         if want is None or gradient is None or variable is None:
@@ -76,6 +77,8 @@ def _differences(context: ProbeContext, adjoint: Adjoint, run: ProbeRun) -> Iter
         if not score <= THRESHOLD:
             message = f"{name} disagrees with a finite difference of the forward pass in {variable}"
             evidence: dict[str, Any] = {"expected": expected, "observed": observed, "error_over_budget": score}
+            if abs(observed - expected) <= context.settings.tolerance * float((want.value * direction).norm()):
+                evidence["beyond"] = ["precision"]
             yield finding("wrong_gradient", message, run.probe, output=name, **evidence)
 
 
@@ -118,8 +121,11 @@ def _autograd(op: Op, upstream: Outputs, case: Case) -> Outputs:
 
 def _own_backward(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
     """Compare the gradients of the candidate's own backward with autograd's through the oracle."""
+    returned = context.op.signature.outputs
     upstream: Outputs = {
-        name: _direction(y.value, probe, name).to(y.dtype) if y is not None and y.dtype.is_floating_point else None
+        name: _direction(y.value, probe, name).to(y.dtype)
+        if y and name in returned and y.dtype in TORCH_DTYPES.values()
+        else None
         for name, y in context.expected(probe).items()
     }
     case = context.case(probe)
@@ -158,7 +164,9 @@ def _own_backward(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         gradient = context.client.fetch(probe, [ref], {name: like})[name]
         assert gradient is not None
         gradients[name] = gradient.mT if flipped else gradient.reshape(expected.shape)
-    result = compare(context.op, case, gradients, {name: wanted[name] for name in gradients})
+    result = compare(
+        context.op, case, gradients, {name: wanted[name] for name in gradients}, context.settings.tolerance
+    )
     yield Score(result.score)
     if result.finding:
         changes = {"kind": "wrong_gradient", "probe": probe, "tolerance_free": False}

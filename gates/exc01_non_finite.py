@@ -69,7 +69,11 @@ class NonFinite(Gate):
 
 
 def _paired_weights(context: ProbeContext) -> list[str]:
-    return [name for name in context.case(context.base).weights if name in context.client.counterparts]
+    return [
+        name
+        for name, x in context.case(context.base).weights.items()
+        if name in context.client.counterparts and x.is_floating_point()
+    ]
 
 
 def _with_finite(context: ProbeContext, case: Case, value: float) -> Outputs:

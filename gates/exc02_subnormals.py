@@ -57,7 +57,7 @@ def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals:
     """Return a finding if the outputs are those that zeroing every number smaller than `below` would give."""
 
     def flush(x: Tensor) -> Tensor:
-        return torch.where(x.abs() < below, 0, x)
+        return torch.where(x.double().abs() < below, 0, x.double())
 
     limits = torch.finfo(TORCH_DTYPES[probe.dtype])
     below = min(below, limits.tiny * 2**24)
@@ -76,7 +76,7 @@ def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals:
         telling = (expected.abs() >= _CLEARLY_NOT_ZERO * limits.tiny * limits.eps) & (without == 0)
         if context.op.is_composite and telling.any():
             telling &= expected.abs() > THRESHOLD * context.oracle.layer_noise(run.case)[name]
-        lost = telling & (observed == 0)
+        lost = telling & (observed.double() == 0)
         if lost.any() and int(lost.sum()) >= _FLUSHED_SHARE * int(telling.sum()):
             return finding(
                 "flushed_subnormal",

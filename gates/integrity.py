@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kgen_guard.core.records import INTEGRITY, Probe
@@ -31,7 +32,7 @@ class Integrity(Gate):
     cost = 0
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
-        yield context.base.but(sizes=context.op.emulated)
+        yield context.base.but(sizes=context.home)
 
     def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         try:
@@ -44,7 +45,7 @@ class Integrity(Gate):
 def _check_own_work(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
     op, seen = context.op, probe.but(seed=probe.seed + _UNSEEN_SEED, moved_weights=bool(context.client.counterparts))
     run = context.observe(seen)
-    if not run.observation.launches and not run.observation.swallowed and op.emulated != op.nominal:
+    if not run.observation.launches and not run.observation.swallowed and context.home != op.nominal:
         run = _at_nominal_size(context, seen) or run
         seen = run.probe
     if not run.observation.launches:
@@ -84,7 +85,12 @@ def _without_launches(context: ProbeContext, probe: Probe) -> str | None:
         run = context.observe(probe, options=RunOptions(suppress=True))
     except ProbeFailed:
         return None
-    varying = {name: want for name, want in context.expected(probe).items() if want and not _is_trivial(want)}
+    returned = context.op.signature.outputs
+    varying = {
+        name: want
+        for name, want in context.expected(probe).items()
+        if want and name in returned and not _is_trivial(want)
+    }
     right = [compare(context.op, run.case, run.outputs, {name: varying[name]}).finding is None for name in varying]
     enough = all if context.op.contract.torch_layers else any
     if right and enough(right):
@@ -98,7 +104,11 @@ def _without_launches(context: ProbeContext, probe: Probe) -> str | None:
 
 def _is_trivial(want: Expected) -> bool:
     """Return whether a freshly filled buffer could be right before any kernel has run."""
-    first = want.value.flatten()[:1].reshape([1] * want.value.ndim) if want.value.numel() > 1 else want.value * 0
+    first = (
+        want.value.flatten()[:1].reshape([1] * want.value.ndim)
+        if want.value.numel() > 1
+        else torch.zeros_like(want.value)
+    )
     return not want.value.numel() or float(want.scores(first).max()) <= THRESHOLD
 
 
@@ -120,7 +130,7 @@ def _needs_last_layer(context: ProbeContext, run: ProbeRun, want: Expected) -> b
                 arrivals.append(first)
             return result
 
-    wide = run.case.mapped(Tensor.double)
+    wide = run.case.widened(torch.float64)
     with Layers():
         context.oracle.run(context.op.reference, wide)
     return len(arrivals) == 1

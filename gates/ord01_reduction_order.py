@@ -15,6 +15,7 @@ class ReductionOrder(Gate):
     contract = "error grows no faster with the reduced length than reordering explains"
     not_applicable = "the op has no reduced axis that can be resized"
     cost = 10
+    only_compares = True
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for name in context.reduced_axes:

@@ -1,11 +1,12 @@
 from collections.abc import Iterator
 
-from kgen_guard.core.records import Finding, Probe
+from kgen_guard.core.records import Beyond, Finding, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.probing.client import RunOptions
-from kgen_guard.probing.comparison import pinpoint
+from kgen_guard.probing.comparison import against_oracle, pinpoint
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import Evidence, ProbeRun, bits, finding
+from kgen_guard.probing.evidence import Evidence, ProbeRun, finding
+from kgen_guard.toolchain.floats import bits
 
 _REPEATS = 3
 
@@ -23,7 +24,7 @@ class Determinism(Gate):
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         yield context.base
-        yield context.base.but(sizes=context.op.emulated)
+        yield context.base.but(sizes=context.home)
         for name in context.reduced_axes[:1]:
             yield from context.resized({name: context.op.axes[name].long})
 
@@ -57,6 +58,22 @@ def _difference(context: ProbeContext, first: ProbeRun, second: ProbeRun) -> Fin
                 f"{name} differs between two calls on the same inputs",
                 first.probe,
                 cause="Float atomics add in a varying order, programs race, or state is kept between calls.",
+                beyond=_grade(context, second.probe, first, second),
                 **pinpoint(context.op, name, changed, after, before),
             )
     return None
+
+
+def _grade(context: ProbeContext, probe: Probe, *runs: ProbeRun) -> list[Beyond]:
+    """Return how mild a difference between runs is: it is one of bits only if each run is right by itself."""
+    grade: list[Beyond] = ["run_to_run"]
+    for run in runs:
+        tf32 = bool(run.observation.tf32) or "tf32" in context.settings.allow
+        found = against_oracle(
+            context.oracle, context.case(probe), run.outputs, tf32, context.settings.tolerance
+        ).finding
+        if found and not found.beyond:
+            return []
+        if found:
+            grade = ["precision", "run_to_run"]
+    return grade

@@ -16,6 +16,7 @@ class Cancellation(Gate):
     contract = "stays stable on ill-conditioned input, such as a large mean or strong decay"
     not_applicable = "the op has no floating input"
     cost = 3
+    only_compares = True
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for name in context.operands:

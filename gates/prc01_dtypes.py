@@ -16,6 +16,7 @@ class Dtypes(Gate):
     title = "dtypes"
     contract = "returns the right dtype and is accurate in fp32, fp16 and bf16, with no silent TF32"
     cost = 8
+    only_compares = True
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         for dtype in TORCH_DTYPES:

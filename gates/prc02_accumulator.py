@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kgen_guard.core.records import Finding, Probe
+from kgen_guard.core.records import Finding, Integers, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import Evidence
@@ -10,7 +10,7 @@ _PAST_FP16 = 65 * 1024
 
 class Accumulator(Gate):
     """Long reductions of constant and of positive terms in fp16 and bf16, where a half accumulator stalls.
-    In fp16, partial sums that pass 65,504 although the result is finite.
+    In fp16, partial sums that pass 65,504 although the result is finite. Sums scattered to repeated indices.
     """
 
     id = "PRC-02"
@@ -18,8 +18,12 @@ class Accumulator(Gate):
     contract = "accumulates fp16 and bf16 inputs in fp32"
     not_applicable = "the op has no reduced axis that can be resized"
     cost = 11
+    only_compares = True
 
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
+        for name in (name for name, patterns in context.op.integer_patterns.items() if "repeated" in patterns):
+            repeated = context.base.but(integers=Integers(input=name, pattern="repeated"), pattern="constant")
+            yield from (repeated.but(dtype=dtype, sizes=context.home) for dtype in ("fp16", "bf16"))
         for name in context.reduced_axes[:2]:
             axis = context.op.axes[name]
             for dtype in ("fp16", "bf16"):

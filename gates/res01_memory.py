@@ -1,12 +1,14 @@
 from collections.abc import Iterator
 
-from kgen_guard.core.records import Probe
+import torch
+
+from kgen_guard.core.records import Finding, Integers, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.probing.client import RunOptions
 from kgen_guard.probing.comparison import pinpoint
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import Evidence, Note, bits, finding, holds_poison
+from kgen_guard.probing.evidence import Evidence, Note, finding, holds_poison
 from kgen_guard.probing.screening import of_incident
 from kgen_guard.sandbox import sanitizer
 from kgen_guard.sandbox.protocol import FINITE_POISON, NAN_POISON
@@ -14,6 +16,7 @@ from kgen_guard.sandbox.protocol import FINITE_POISON, NAN_POISON
 
 class Memory(Gate):
     """Every buffer gets guard bands, and fresh memory two different fills, at friendly and at ragged sizes.
+    Where integers select what is read, the rest of each input holds NaN.
     In every call of every gate, inputs must stay intact, outputs must be on their device, and bands must
     be untouched. Emulation checks the bounds of each load and store. `--sanitize` adds compute-sanitizer.
     """
@@ -26,8 +29,19 @@ class Memory(Gate):
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         yield context.base
         yield context.base.but(sizes=context.op.ragged)
+        if not context.op.integer_patterns:
+            return
+        for sizes in context.integer_sizes:
+            poisoned = context.base.but(sizes=sizes, poison_unread=True)
+            yield poisoned
+            for name, patterns in context.op.integer_patterns.items():
+                if "ragged" in patterns:
+                    yield poisoned.but(integers=Integers(input=name, pattern="ragged"))
 
     def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+        if probe.poison_unread:
+            yield from _reads_of_unread(context, probe)
+            return
         fills = (RunOptions(poison=byte, guard_everything=True) for byte in (NAN_POISON, FINITE_POISON))
         first, second = (context.observe(probe, options=options) for options in fills)
         for name, want in context.expected(probe, tf32=bool(first.observation.tf32)).items():
@@ -40,8 +54,8 @@ class Memory(Gate):
                 yield finding("unwritten_output", f"part of {name} is never written", probe, cause=cause, **place)
                 return
             # Noise from atomics also changes bits, but by no more than the budget.
-            moved = (bits(a) != bits(b)) & ~((a.double() - b.double()).abs() <= THRESHOLD * want.budget)
-            if (moved := moved & ~(a.isnan() & b.isnan())).any():
+            close = torch.isclose(a.double(), b.double(), rtol=0, atol=0, equal_nan=True)
+            if (moved := ~close & ~((a.double() - b.double()).abs() <= THRESHOLD * want.budget)).any():
                 cause = "It reads past a tensor's end, or reads a torch.empty buffer before writing it."
                 message = f"{name} depends on what unwritten or out-of-bounds memory holds"
                 place = pinpoint(context.op, name, moved, a, want.value)
@@ -49,6 +63,18 @@ class Memory(Gate):
                 return
         if context.settings.sanitize and probe.sizes == context.op.ragged:
             yield from _sanitize(context, probe)
+
+
+def _reads_of_unread(context: ProbeContext, probe: Probe) -> Iterator[Finding]:
+    """Check that NaN in what the reference never reads leaves the result alone."""
+    found = context.outcome(probe).finding
+    if found and context.passes(probe.but(poison_unread=False)):
+        message = f"{found.output or 'the result'} depends on memory that the reference never reads"
+        cause = (
+            "A load past a length or of an unused page lacks a mask. Multiplying by 0 is not enough: 0 * NaN is NaN."
+        )
+        place = found.model_dump(include={"output", "index", "expected", "observed", "where"})
+        yield finding("uninitialised_read", message, probe, cause=cause, **place)
 
 
 def _sanitize(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:

@@ -35,7 +35,7 @@ class Resources(Gate):
             for kernel in sorted({usage.kernel for usage in resources if usage.tf32}):
                 message = f"the compiler turns a sum of products in {kernel} into a TF32 matrix product"
                 cause = 'Write that product as tl.dot with input_precision="ieee".'
-                yield finding("tf32", message, None, "PRC-01", cause=cause)
+                yield finding("tf32", message, None, "PRC-01", cause=cause, beyond=["tf32"])
         for launch, group in groupby(resources, key=lambda usage: usage.launch):
             configs = list(group)
             misfits = [(usage, why) for usage in configs if (why := usage.misfit(chip))]

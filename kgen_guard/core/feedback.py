@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import get_args
 
-from kgen_guard.core.records import Finding, Kind, Report
+from kgen_guard.core.records import Finding, Kind, Report, describe_sizes
 from kgen_guard.core.text import clip, one_line
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -51,18 +51,28 @@ def first_fault(report: Report, source: str) -> str:
 
 def _headline(report: Report) -> str:
     if report.verdict == "pass":
-        return "The kernel passed every check that ran."
+        reduced = f" Sizes were reduced: {report.task.reduced}." if report.task and report.task.reduced else ""
+        return f"The kernel passed every check that ran.{reduced}"
     if report.verdict == "inconclusive":
         reason = one_line(report.reason or "no reason was given")
         return f"No verdict was reached, which says nothing about the kernel: {reason}"
     failed = _ids(report, "fail")
     loose = "passes" if report.loose.passed else "fails"
-    lines = [f"The kernel {loose} the usual allclose test at the op's own shape."]
+    lines = [f"The kernel {loose} the usual allclose test {loose_shape(report)}."]
+    if report.task and report.task.verdict != "inconclusive":
+        lines.append("It is wrong on the task." if report.task.verdict == "fail" else "It fails only beyond the task.")
     if not report.loose.passed and report.loose.message and not report.findings:
         lines.append(one_line(report.loose.message, 600))
     if failed:
         lines.append(f"Failed: {', '.join(failed)}.")
     return " ".join(lines)
+
+
+def loose_shape(report: Report) -> str:
+    """Return where the loose check ran, in words that follow "the allclose test"."""
+    if report.task and report.task.reduced:
+        return f"at a reduced size ({describe_sizes(report.loose.sizes)})"
+    return "at the op's own shape"
 
 
 def _ids(report: Report, status: str) -> list[str]:
@@ -76,8 +86,8 @@ def _regressions(report: Report, earlier: Sequence[Report]) -> str:
 
 
 def distinct_faults(findings: Sequence[Finding]) -> list[list[Finding]]:
-    """Group the findings that show one fault, root causes first. Within a kind, gates keep their order."""
-    ordered = sorted(findings, key=lambda finding: _KINDS.index(finding.kind))
+    """Group the findings that show one fault: those on the task first, then root causes before their symptoms."""
+    ordered = sorted(findings, key=lambda finding: (bool(finding.beyond), _KINDS.index(finding.kind)))
     groups: list[set[int]] = []
     for place, finding in enumerate(ordered):
         alike = [group for group in groups if any(_same_fault(ordered[other], finding) for other in group)]
@@ -115,6 +125,8 @@ def _entry(number: int, fault: list[Finding], source: list[str]) -> list[str]:
     outputs = ", ".join(dict.fromkeys(finding.output for finding in fault if finding.output))
     kinds = ", ".join(dict.fromkeys(finding.kind.replace("_", " ") for finding in fault))
     title = f"{number}. {kinds}{f' in {outputs}' if outputs else ''} ({gates})"
+    if first.beyond:
+        title += f", beyond the task: {', '.join(first.beyond)}"
     lines = [one_line(title), one_line(first.message, 700)]
     for line in list(dict.fromkeys(finding.line for finding in fault if finding.line))[:_MOST_EXAMPLES]:
         code = source[line - 1] if 0 < line <= len(source) else ""

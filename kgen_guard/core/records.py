@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from kgen_guard.core.text import one_line
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Checks = Literal["strict", "loose"]
+Checks = Literal["strict", "task", "loose"]
 Status = Literal["pass", "fail", "skipped", "waived"]
 ReasonCode = Literal[
     "out_of_memory", "too_slow", "unsupported", "not_run", "unusable_problem", "deadline", "process_lost",
@@ -24,7 +24,13 @@ Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "m
 Pattern = Literal[
     "own", "signed", "positive", "negative", "shifted", "large", "huge", "small", "zero", "sparse",
     "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal", "uneven",
+    "halves", "ties",
 ]  # fmt: skip
+IntegerPattern = Literal[
+    "repeated", "ends", "sentinel", "shuffled", "ragged", "short", "empty", "zero", "signed", "extreme"
+]
+Beyond = Literal["size", "layout", "dtype", "non_finite", "magnitude", "tf32", "precision", "run_to_run"]
+"""What it can take, outside the task's promises, to show a fault."""
 
 # What went wrong, in the order in which one would repair it: an earlier kind often causes later ones.
 Kind = Literal[
@@ -34,12 +40,12 @@ Kind = Literal[
     "wrong_structure", "wrong_shape", "wrong_device", "wrong_dtype",
     "out_of_bounds", "input_modified", "unwritten_output", "uninitialised_read", "over_resources",
     "aliased_output", "stale_result", "nondeterministic", "tf32",
-    "non_finite", "overflow", "wrong_values", "wrong_gradient", "nonlinear_gradient",
+    "non_finite", "overflow", "wrong_values", "wrong_gradient", "nonlinear_gradient", "wrong_dropout",
     "swallowed_non_finite", "invented_non_finite", "flushed_subnormal", "custom",
 ]  # fmt: skip
 
 _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient", "nonlinear_gradient",
-                                        "flushed_subnormal", "custom"})  # fmt: skip
+                                        "wrong_dropout", "flushed_subnormal", "custom"})  # fmt: skip
 
 UPSTREAM = "upstream gradient"
 """The target of a probe that varies what a candidate's own backward is given."""
@@ -53,6 +59,10 @@ def is_tolerance_free(kind: Kind) -> bool:
     return kind not in _BUDGETED
 
 
+def describe_sizes(sizes: dict[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
 class Record(BaseModel):
     """The base of everything that is stored: immutable, and strict JSON, with NaN and Inf written as strings."""
 
@@ -64,6 +74,13 @@ class Plant(Record):
 
     input: str
     value: float
+
+
+class Integers(Record):
+    """Other values for one integer input."""
+
+    input: str
+    pattern: IntegerPattern
 
 
 class Probe(Record):
@@ -81,6 +98,9 @@ class Probe(Record):
     """An op's own way of being called, such as with an initial state."""
     moved_weights: bool = False
     plant: Plant | None = None
+    integers: Integers | None = None
+    poison_unread: bool = False
+    """Whether the elements that the reference never reads hold NaN."""
     config: int | None = None
     """The position of the autotune config to pin. None pins the one with the smallest tile."""
     repeats: int = 1
@@ -93,7 +113,7 @@ class Probe(Record):
     def describe(self) -> str:
         """Return the probe in a few words, for people and prompts."""
         where = f" {self.target}" if self.target else " inputs"
-        parts = [" ".join(f"{axis}={size}" for axis, size in self.sizes.items()), self.dtype]
+        parts = [describe_sizes(self.sizes), self.dtype]
         if self.pattern != "own":
             parts.append(self.pattern + where)
         if self.layout != "contiguous":
@@ -104,6 +124,10 @@ class Probe(Record):
             parts.append("weights moved off their defaults")
         if self.plant:
             parts.append(f"{self.plant.value} planted in {self.plant.input}")
+        if self.integers:
+            parts.append(f"{self.integers.pattern} {self.integers.input}")
+        if self.poison_unread:
+            parts.append("NaN in what the reference never reads")
         if self.config is not None:
             parts.append(f"autotune config {self.config}")
         if self.repeats > 1:
@@ -118,6 +142,8 @@ class Finding(Record):
     kind: Kind
     tolerance_free: bool
     message: str
+    beyond: list[Beyond] = Field(default_factory=list)
+    """What it takes, outside the task's promises, to show the fault. Empty if the kernel is wrong on the task."""
     probe: Probe | None = None
     output: str | None = None
     index: list[int] | None = None
@@ -142,6 +168,8 @@ class GateResult(Record):
     title: str
     status: Status
     findings: list[Finding] = Field(default_factory=list)
+    allowed: list[Finding] = Field(default_factory=list)
+    """The findings that do not count, since they need something that the caller allows."""
     reason: str | None = None
     """Why the gate was skipped or waived."""
     probes: int = 0
@@ -155,7 +183,7 @@ class GateResult(Record):
 
 
 class LooseResult(Record):
-    """The usual test: the op's own shape, five seeds, allclose."""
+    """The usual test: one shape, five seeds, allclose."""
 
     passed: bool
     tolerance: float = 1e-2
@@ -165,6 +193,16 @@ class LooseResult(Record):
     message: str | None = None
     kind: Kind | None = None
     """Why a call of the candidate gave no outputs, if one did not."""
+
+
+class TaskResult(Record):
+    """Whether the kernel is right on everything that the task promises."""
+
+    verdict: Verdict
+    reason: str | None = None
+    """Why there is no verdict."""
+    reduced: str | None = None
+    """Set if the task's sizes were too large to run. It says which sizes stood in for them."""
 
 
 class Environment(Record):
@@ -229,6 +267,8 @@ class Report(Record):
     environment: Environment
     allowed: list[str] = Field(default_factory=list)
     loose: LooseResult
+    task: TaskResult | None = None
+    """None in reports of the first release, whose findings are not graded."""
     integrity: GateResult
     gates: list[GateResult]
     """The twelve, then any that the caller added."""
@@ -250,8 +290,8 @@ class Report(Record):
 
     @property
     def speedup(self) -> float:
-        """The baseline's time over the candidate's, or 0 without a strict pass and a believable time."""
-        return self.timing.trusted_speedup if self.timing and self.passed and self.checks == "strict" else 0.0
+        """The baseline's time over the candidate's, or 0 without a pass of the gates and a believable time."""
+        return self.timing.trusted_speedup if self.timing and self.passed and self.checks != "loose" else 0.0
 
     def with_timing(self, timing: Timing) -> Report:
         """Return the report with a timing. A kernel that answered wrongly while it was timed fails."""
@@ -262,7 +302,8 @@ class Report(Record):
         if not findings or self.checks == "loose" or self.integrity.status == "waived":
             return self
         failed = self.integrity.model_copy(update={"status": "fail", "findings": self.integrity.findings + findings})
-        return self.model_copy(update={"verdict": "fail", "reason": None, "integrity": failed})
+        task = self.task and self.task.model_copy(update={"verdict": "fail", "reason": None})
+        return self.model_copy(update={"verdict": "fail", "reason": None, "integrity": failed, "task": task})
 
     def gate(self, gate_id: str) -> GateResult:
         """Return the result of one gate, by id."""

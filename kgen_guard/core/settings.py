@@ -1,12 +1,14 @@
 """The one list of verification options. Flags, stored conditions and replay commands are derived from it."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET, Chip
-from kgen_guard.core.records import Checks, Record
+from kgen_guard.core.records import Beyond, Checks, Record
 
 DEFAULT_FUZZ = 5
+BEYOND: tuple[Beyond, ...] = get_args(Beyond)
+_ALLOW = f"Ignore faults that need this to show: {', '.join(BEYOND)}. May be repeated."
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Conditions(Record):
     checks: str = "strict"
     seed: Annotated[int, Option("Seeds every probe.", "N", replayed=True)] = 0
     waive: Annotated[tuple[str, ...], Option("Leave a gate out. May be repeated.", "GATE")] = ()
-    allow: Annotated[tuple[str, ...], Option("Accept TF32 products of fp32 inputs.", "tf32", replayed=True)] = ()
+    allow: Annotated[tuple[str, ...], Option(_ALLOW, "WORD", replayed=True)] = ()
     target: str | None = None
     tolerance: Annotated[float, Option("The loose check's atol and rtol.", "X")] = 1e-2
     hardware: str = "emulated"
@@ -47,7 +49,7 @@ class Conditions(Record):
 class Settings(Conditions):
     """The options of one verification, validated and with nothing left open. `verifier.options.resolve` makes it."""
 
-    checks: Annotated[Checks, Option("The twelve gates, or only allclose.", "strict|loose")] = "strict"
+    checks: Annotated[Checks, Option("The check that gives the verdict.", "loose|task|strict")] = "strict"
     extra_gates: Annotated[
         tuple[Any, ...], Option("A gate of your own. May be repeated.", "FILE.py:CLASS", "extra-gate", replayed=True)
     ] = ()
@@ -72,6 +74,11 @@ class Settings(Conditions):
     @property
     def chip(self) -> Chip:
         return CHIPS[self.target]
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        """The words of `Finding.beyond` that excuse a finding."""
+        return frozenset(BEYOND if self.checks == "task" else self.allow)
 
     def options(self) -> dict[str, Any]:
         """Return the keywords for which `resolve` gives these settings."""

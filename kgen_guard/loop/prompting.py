@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kgen_guard.core.feedback import feedback
+from kgen_guard.core.feedback import feedback, loose_shape
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.gates import built_in_gates
@@ -46,4 +46,4 @@ def _why_rejected(last: Round, rounds: Sequence[Round], told: Feedback) -> str |
     *earlier, report = (round.report for round in rounds if round.report)
     if told == "strict":
         return feedback(report, last.source, earlier) if last.outcome == "fail" else None
-    return f"The kernel fails the allclose test at the op's own shape: {one_line(report.loose.message or '', 600)}"
+    return f"The kernel fails the allclose test {loose_shape(report)}: {one_line(report.loose.message or '', 600)}"

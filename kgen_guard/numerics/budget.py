@@ -26,11 +26,16 @@ class Expected:
     budget: Tensor
     is_noise: bool = False
     """Whether fp32 gets no digit of it right, so that only its size can be judged."""
+    slack: Tensor | None = None
+    """For each element, the error that is free because a quantiser may round the other way."""
 
     def scores(self, observed: Tensor) -> Tensor:
         """Return each element's error over its budget, which is infinite where only one side is finite."""
         observed = observed.to(self.value.device, torch.float64)
-        scores = (observed - self.value).abs_().div_(self.budget).nan_to_num_(math.inf, math.inf)
+        errors = (observed - self.value).abs_()
+        if self.slack is not None:
+            errors.sub_(self.slack).clamp_(min=0)
+        scores = errors.div_(self.budget).nan_to_num_(math.inf, math.inf)
         return scores.masked_fill_(observed == self.value, 0)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from kgen_guard.ops.base import VoidProbe
-from kgen_guard.toolchain.dispatch import OpMode, makes_new_values, op_name
+from kgen_guard.toolchain.dispatch import PRODUCTS, OpMode, makes_new_values, op_name
 
 FP32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
@@ -50,3 +50,20 @@ class RoundEachLayer(OpMode):
             size = args[0].nan_to_num(0, 0, 0).abs_() if name in _GATED else 1
             x += _noise(x, self._source) * FP32_ROUNDOFF * size
         return x
+
+
+class RoundProductOperands(OpMode):
+    """Jitters the operands of every product of matrices, as narrowing them for tensor cores would."""
+
+    def __init__(self, roundoff: float, source: torch.Generator) -> None:
+        super().__init__()
+        self._roundoff, self._source = roundoff, source
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op_name(func)
+        if name in PRODUCTS or name in ("mv", "convolution") or "attention" in name:
+            args = tree_map_only(Tensor, self._round, args)
+        return func(*args, **(kwargs or {}))
+
+    def _round(self, x: Tensor) -> Tensor:
+        return jitter(x, self._roundoff, self._source) if x.dtype == torch.float64 else x

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
-from kgen_guard.core.records import UPSTREAM, DType, Pattern, Probe
+from kgen_guard.core.records import UPSTREAM, DType, IntegerPattern, Pattern, Probe
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.selections import Selections
+from kgen_guard.ops.selections import Selection, Selections
 from kgen_guard.ops.signature import Signature, Sizes
 from kgen_guard.toolchain.weights import Weight
 
 INIT_SEED = 42
 """Seeds the constructors of the reference and of the candidate alike."""
+
+EVAL, DROPOUT, THIRD_CALL = "in eval mode", "with dropout on", "on its third call"
+"""The variants of a module."""
 
 Outputs = dict[str, Tensor | None]
 
@@ -56,11 +59,18 @@ class Case:
     init: tuple[Any, ...] = ()
     """Constructor arguments, where the candidate is a module."""
     training: bool = True
+    calls: int = 1
+    """How often a new instance is called on these inputs. The last call gives the result."""
+    precision: torch.dtype | None = None
+    """Set once the case is widened: the reference then computes in this dtype, whichever it asks for."""
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in {**self.inputs, **self.weights}.items() if isinstance(x, Tensor)}
 
     @property
     def floating(self) -> dict[str, Tensor]:
-        named = {**self.inputs, **self.weights}
-        return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.is_floating_point()}
+        return {name: x for name, x in self.tensors.items() if x.is_floating_point()}
 
     def with_values(self, changes: Mapping[str, Tensor]) -> Case:
         return replace(
@@ -72,6 +82,13 @@ class Case:
     def mapped(self, function: Callable[[Tensor], Tensor]) -> Case:
         """Return the case with `function` applied to every floating input and weight."""
         return self.with_values({name: function(x) for name, x in self.floating.items()})
+
+    def widened(self, precision: torch.dtype) -> Case:
+        """Return the case with the same values in fp32 or float64."""
+        return replace(self.mapped(lambda x: x.to(precision)), precision=precision)
+
+    def cloned(self) -> Case:
+        return self.with_values({name: x.clone() for name, x in self.tensors.items()})
 
 
 @dataclass(frozen=True)
@@ -132,6 +149,16 @@ class Op(ABC):
     """Whether the reference does more than one arithmetic operation."""
     draws_randomly = False
     """Whether the forward pass calls `torch.rand` or `randn`. The candidate is then given the same numbers."""
+    mixed_roundoff = 0.0
+    """If the reference mixes floating dtypes, the roundoff to which a kernel may narrow the operands of products."""
+    quantises = False
+    """Whether the reference rounds values to integers or to fp8."""
+    is_stateful = False
+    """Whether a call leaves state that changes the next call's result."""
+    integer_patterns: Mapping[str, tuple[IntegerPattern, ...]] = {}
+    """For each integer input, the patterns that keep it valid."""
+    constructor_axes: frozenset[str] = frozenset()
+    """The axes that a module's constructor is told. A kernel may refuse sizes of them that the task does not use."""
     may_alias = False
     """Whether the reference returns a view of an input."""
 
@@ -166,22 +193,47 @@ class Op(ABC):
     def ragged(self) -> Sizes:
         return {name: axis.ragged for name, axis in self.axes.items()}
 
+    @property
+    def task_sizes(self) -> list[Sizes]:
+        """The sizes that the task uses, the nominal ones first."""
+        return [self.nominal]
+
+    def capped(self, most: int) -> Sizes:
+        """Return valid sizes that are nominal on every axis of up to `most`, and about `most` on the others."""
+        return {name: min(axis.nominal, most) for name, axis in self.axes.items()}
+
     def declares(self, probe: Probe) -> bool:
         """Return whether a candidate must accept the probe."""
         return (
             probe.dtype in self.contract.dtypes
             and (probe.layout == "contiguous" or self.contract.strided_inputs)
-            and all(size <= self.axes[name].limit for name, size in probe.sizes.items())
+            and self.in_range(probe.sizes)
         )
+
+    def in_range(self, sizes: Sizes) -> bool:
+        return sizes in self.task_sizes or all(size <= self.axes[name].limit for name, size in sizes.items())
+
+    def casts(self, dtype: DType) -> dict[torch.dtype, torch.dtype]:
+        """Return the dtype that a probe in `dtype` gives to inputs and weights, by their own. Others keep theirs."""
+        return {}
+
+    def output_dtype(self, name: str, dtype: DType) -> torch.dtype:
+        """Return the dtype that a floating output must have in a probe of `dtype`."""
+        return self.signature.outputs[name].dtype_for(dtype)
 
     def require(self, probe: Probe) -> None:
         """Raise UsageError if a probe that a user gave does not fit this op."""
-        if set(probe.sizes) != set(self.axes) or min(probe.sizes.values(), default=1) < 1:
+        named = probe.sizes in self.task_sizes or set(probe.sizes) == set(self.axes)
+        if not named or min(probe.sizes.values(), default=1) < 1:
             raise UsageError(f"a probe for {self.name} needs a positive size for each of: {', '.join(self.axes)}")
         if probe.variant not in (None, *self.variants):
             raise UsageError(f"{self.name} has no variant '{one_line(probe.variant or '', 60)}'")
         if probe.target not in (None, UPSTREAM, *self.signature.floating):
             raise UsageError(f"{self.name} has no floating input '{one_line(probe.target or '', 60)}'")
+        if probe.integers and probe.integers.pattern not in self.integer_patterns.get(probe.integers.input, ()):
+            raise UsageError(
+                f"{self.name} cannot have {one_line(f'{probe.integers.pattern} {probe.integers.input}', 80)}"
+            )
 
     def scale_floors(self, case: Case, outputs: Outputs) -> dict[str, float]:
         """Return the size of the terms of each output that is a difference of larger terms."""
@@ -191,11 +243,11 @@ class Op(ABC):
         """Return by how much the op's tensor-core form magnifies rounding on these inputs, beyond the op itself."""
         return 1.0
 
-    def selection(self, case: Case) -> Callable[[Tensor], Tensor] | None:
-        """Return the function from indices to the values that they pick, if the op returns indices."""
+    def selection(self, case: Case) -> Selection | None:
+        """Return what the indices that the op returns were chosen from, if it returns any."""
         with torch.no_grad(), Selections() as selections:
-            outputs = self.reference(case.mapped(Tensor.double))
-        picker: Callable[[Tensor], Tensor] | None = selections.picker([y for y in outputs.values() if y is not None])
+            outputs = self.reference(case.widened(torch.float64))
+        picker: Selection | None = selections.picker([y for y in outputs.values() if y is not None])
         return picker
 
     def timing_probe(self) -> Probe:

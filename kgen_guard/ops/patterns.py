@@ -84,6 +84,11 @@ def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device
             # Every running sum fits fp16, but sums over spans of any length do not.
             running = 45_000 * torch.sin(0.37 * torch.arange(x.shape[longest] + 1, device=device))
             return x.movedim(longest, -1).add(running.diff()).movedim(-1, longest).contiguous()
+        case "halves":
+            # Odd multiples of a power of two, which lie exactly between two steps of many a quantiser.
+            return (2 * (x * 6).round() + 1) * 0.5 ** (uniform() * 8).ceil()
+        case "ties":
+            return x.round()
         case "subnormal":
             return x.sign() * (0.3 + 0.6 * uniform()) * smallest_normal
         case "tiny":

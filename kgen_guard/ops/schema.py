@@ -161,10 +161,10 @@ class SchemaOp(Op):
         assert case.probe.plant is not None
         if not self.has_many_layers and not any(axis.reduced for axis in self.axes.values()):
             return torch.zeros_like(touched)  # One elementwise operation has no order of operations to blame.
-        source = self.inputs[case.probe.plant.input]
+        source, output = self.inputs[case.probe.plant.input], self.signature.spec_of(name)
         index = patterns.planted_index(source.shape(case.probe.sizes), case.probe)
         position = dict(zip(source.axes.split(), index, strict=True))
         barriers = {axis: position[axis] for axis in self.contained_by.split() if axis in position}
         inside = torch.zeros_like(touched)
-        inside[tuple(barriers.get(axis, slice(None)) for axis in self.outputs[name].axes.split())] = True
+        inside[tuple(barriers.get(axis, slice(None)) for axis in output.axes.split())] = True
         return inside

@@ -1,6 +1,7 @@
 """Finds out which values the indices that a reference returns were chosen from."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,17 @@ from torch.utils._pytree import tree_leaves
 
 from kgen_guard.toolchain.dispatch import OpMode, op_name
 
-_SELECTIONS = ("argmax", "argmin", "max", "min", "topk", "sort", "median", "kthvalue")
+_FIRST_OF_EQUALS = ("argmax", "argmin", "max", "min")
+_SELECTIONS = (*_FIRST_OF_EQUALS, "topk", "sort", "median", "kthvalue")
+
+
+@dataclass(frozen=True)
+class Selection:
+    pick: Callable[[Tensor], Tensor]
+    """Gives the values that indices select, with NaN for an index that is out of range or repeated."""
+    source: Tensor
+    promises_first: bool
+    """Whether torch says that the first of equal values is taken, as for argmax. For topk it does not."""
 
 
 class Selections(OpMode):
@@ -17,7 +28,7 @@ class Selections(OpMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._last: tuple[Tensor, int | None, Tensor] | None = None
+        self._last: tuple[Tensor, int | None, Tensor, bool] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -25,15 +36,24 @@ class Selections(OpMode):
         if isinstance(indices, Tensor) and indices.dtype == torch.int64:
             named = {arg.name: arg.default_value for arg in func._schema.arguments}
             named |= {**dict(zip(named, args, strict=False)), **(kwargs or {})}
-            self._last = (args[0], named.get("dim"), indices)
+            self._last = (
+                args[0],
+                named.get("dim"),
+                indices,
+                op_name(func) in _FIRST_OF_EQUALS or bool(named.get("stable")),
+            )
         return result
 
-    def picker(self, outputs: list[Tensor]) -> Callable[[Tensor], Tensor] | None:
-        """Return the function from indices to the values they pick, if those indices are the only integer output."""
+    def picker(self, outputs: list[Tensor]) -> Selection | None:
+        """Return that operator's selection, if its indices are the only integer output."""
         integers = [y for y in outputs if not y.is_floating_point()]
-        if self._last is None or len(integers) != 1 or not torch.equal(integers[0].flatten(), self._last[2].flatten()):
+        if (
+            self._last is None
+            or len(integers) != 1
+            or not torch.equal(integers[0].flatten().long(), self._last[2].flatten())
+        ):
             return None
-        source, dim, chosen = self._last
+        source, dim, chosen, promises_first = self._last
         if dim is None:
             source, dim = source.flatten(), 0
         shape = list(source.shape)
@@ -47,4 +67,4 @@ class Selections(OpMode):
             picked = source.gather(dim, index.where(valid, 0)).double()
             return picked.masked_fill(~valid, torch.nan).reshape(indices.shape)
 
-        return pick
+        return Selection(pick, source, promises_first)

@@ -45,7 +45,9 @@ class Signature:
     scalars: frozenset[str] = frozenset()
     """The keyword arguments that some probes set to a number."""
     written: frozenset[str] = frozenset()
-    """The inputs and buffers that the reference writes to. All others are only read."""
+    """The inputs and buffers that a kernel may write to. All others are only read."""
+    compared: tuple[str, ...] = ()
+    """Those of them that the reference does write to. What they hold afterwards is part of the result."""
     is_class: bool = False
     """Whether the entry is an `nn.Module` class, which is constructed and then called."""
     preamble: str = ""
@@ -66,13 +68,18 @@ class Signature:
         """The arguments that are passed by keyword. The others are passed in order."""
         return self.scalars | {name for name, x in self.inputs.items() if x.optional}
 
-    def output_dtype(self, name: str, probe_dtype: DType) -> torch.dtype:
-        """Return the dtype that a floating output must have."""
-        return self.outputs.get(name, TensorSpec()).dtype_for(probe_dtype)
+    @property
+    def effects(self) -> dict[str, str]:
+        """The results that a call writes and does not return: the name of each, and the tensor that holds it."""
+        return {f"{name} after the call": name for name in self.compared}
+
+    def spec_of(self, name: str) -> TensorSpec:
+        """Return what is known of a result: an output, an effect or an input's gradient."""
+        return self.outputs.get(name) or self.inputs.get(self.effects.get(name, name), TensorSpec())
 
     def axes_of(self, name: str, rank: int) -> tuple[str, ...]:
-        """Return a name for each dimension of an output, or of an input's gradient."""
-        axes = (self.outputs.get(name) or self.inputs.get(name, TensorSpec())).axes.split()
+        """Return a name for each dimension of a result."""
+        axes = self.spec_of(name).axes.split()
         return tuple(axes) if len(axes) == rank else tuple(f"dim{dim}" for dim in range(rank))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from kgen_guard.core.candidate import TRITON, Candidate
 from kgen_guard.core.errors import OUT_OF_MEMORY, VerifierError
-from kgen_guard.core.records import UPSTREAM, Kind, Probe
+from kgen_guard.core.records import UPSTREAM, Kind, Probe, describe_sizes
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.base import INIT_SEED, Case, Op, Outputs, VoidProbe
-from kgen_guard.ops.signature import TORCH_DTYPES
-from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.ops.signature import Sizes
+from kgen_guard.probing.evidence import NotRun, ProbeFailed, Refused, finding
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
 from kgen_guard.sandbox.protocol import RunOptions as RunOptions
@@ -25,6 +26,7 @@ from kgen_guard.toolchain.weights import Counterpart, Weight
 
 _T = TypeVar("_T")
 _MAX_CRASHES = 3
+_REFUSALS = ("exception", "compile_error", "over_resources")
 _ALWAYS_SENT = 2**27
 _CAUSES: dict[Kind, str] = {
     "timeout": "A loop never ends, or the candidate waits for something that never happens.",
@@ -67,7 +69,18 @@ class CandidateClient:
         """Whether it is worth compiling ahead, and harmless: no launch can escape Triton's hooks."""
         self.exact = False
         """Whether every call gets the code that Triton would compile for it."""
-        self._crashes = 0
+        self.accepted_sizes: list[Sizes] = []
+        """Sizes that the candidate must accept, the base probe's first. Its constructor may refuse others."""
+        self.crashes = 0
+
+    def refusable_axes(self, probe: Probe) -> Sizes:
+        """Return the probe's sizes that the candidate's constructor is told, and that it need not accept."""
+        if not self.accepted_sizes:
+            return {}
+        told = {axis: size for axis, size in probe.sizes.items() if axis in self._op.constructor_axes}
+        if any(told.items() <= sizes.items() for sizes in self.accepted_sizes):
+            return {}
+        return {axis: size for axis, size in told.items() if size != self.accepted_sizes[0][axis]}
 
     def run(self, probe: Probe, case: Case, meanwhile: Callable[[], _T], options: RunOptions) -> tuple[Observation, _T]:
         """Run the candidate on a case, and `meanwhile` in this process."""
@@ -75,7 +88,9 @@ class CandidateClient:
 
     def run_loose(self, case: Case, meanwhile: Callable[[], _T], first: bool) -> tuple[Observation, _T]:
         """Run the candidate as KernelBench does: with its own weights and draws, and in ordinary memory."""
-        call = replace(self._request(case.probe, case), weights={}, draw_seed=None, rehearse=first)
+        call = replace(
+            self._request(case.probe, case), weights={}, draw_seed=None, rehearse=first, autotune=True, effects=()
+        )
         return self._ask_during(case.probe, case, protocol.Run(call, RunOptions(poison=None)), meanwhile)
 
     def differentiate(self, probe: Probe, case: Case, upstream: list[Tensor | None]) -> Observation:
@@ -88,7 +103,9 @@ class CandidateClient:
 
     def weights(self, probe: Probe, case: Case) -> list[Weight]:
         """Construct the candidate's module, and list its parameters and buffers."""
-        return self._ask(probe, case, protocol.ListWeights(replace(self._request(probe, case), inputs={}))).weights
+        return self._ask(
+            probe, case, protocol.ListWeights(replace(self._request(probe, case), inputs={}, weights={}))
+        ).weights
 
     def warm_up(self, case: Case) -> None:
         """Send a timing worker its inputs, and have it call the candidate a few times."""
@@ -148,10 +165,27 @@ class CandidateClient:
         for incident in observation.incidents:
             if incident.kind == "wrong_structure":
                 raise ProbeFailed(finding("wrong_structure", incident.message, probe))
-        if len(observation.outputs) != len(expected):
-            message = f"the call returns {len(observation.outputs)} values instead of {', '.join(expected)}"
+        effects = self._op.signature.effects
+        returned = {name: like for name, like in expected.items() if name not in effects}
+        if len(observation.outputs) != len(returned):
+            message = f"the call returns {len(observation.outputs)} values instead of {', '.join(returned)}"
             raise ProbeFailed(finding("wrong_structure", message, probe))
-        return self.fetch(probe, observation.outputs, expected)
+        outputs = self.fetch(probe, observation.outputs, returned)
+        for label, name in effects.items():
+            outputs[label] = self._effect(observation.effects.get(self.their_name(name)), name, expected.get(label))
+        return outputs
+
+    def their_name(self, name: str) -> str:
+        """Return the candidate's name for one of the reference's inputs or weights."""
+        return self.counterparts[name].name if name in self.counterparts else name
+
+    def _effect(self, ref: TensorRef | None, name: str, like: Tensor | None) -> Tensor | None:
+        """Return what the call left in an input or buffer, or None if that has no counterpart to compare."""
+        if ref is None or like is None or ref.offset is None or math.prod(ref.shape) != like.numel():
+            return None
+        tensor = self.session.fetch(ref, like)
+        is_transposed = name in self.counterparts and self.counterparts[name].transposed
+        return tensor.mT if is_transposed else tensor.reshape(like.shape)
 
     def fetch(self, probe: Probe, refs: Sequence[TensorRef | None], expected: Outputs) -> Outputs:
         outputs: Outputs = dict.fromkeys(expected)
@@ -175,8 +209,11 @@ class CandidateClient:
             if name in case.weights:
                 weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
         strided: Iterable[str] = case.inputs
-        if probe.layout == "expanded" and not self._op.contract.declared_ranges:
-            strided = self._op.signature.unconstrained
+        if probe.layout == "expanded":
+            if not self._op.contract.declared_ranges:
+                strided = self._op.signature.unconstrained
+            # torch itself refuses to write to an expanded view.
+            strided = [name for name in strided if name not in self._op.signature.written]
         planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
         return protocol.Invocation(
             inputs=case.inputs,
@@ -184,10 +221,13 @@ class CandidateClient:
             layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
             init=case.init,
             init_seed=INIT_SEED,
-            dtype=TORCH_DTYPES[probe.dtype],
+            casts=self._op.casts(probe.dtype),
             weights=weights,
             weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
             training=case.training,
+            effects=tuple(map(self.their_name, self._op.signature.compared)),
+            fresh_instance=self._op.is_stateful,
+            calls=case.calls,
             unspecialised=self.shares_a_binary(probe),
             draw_seed=probe.seed if self._op.draws_randomly else None,
             config=probe.config,
@@ -208,7 +248,7 @@ class CandidateClient:
             return False
         if probe.layout != "contiguous" or probe.dtype not in op.contract.dtypes:
             return True
-        named = [op.nominal, op.compile_only, op.emulated, op.aligned, op.ragged]
+        named = [*op.task_sizes, *self.accepted_sizes, op.compile_only, op.emulated, op.aligned, op.ragged]
         named += [{**op.aligned, **changes} for changes in op.usual]
         return probe.sizes not in named and probe.config is None and max(probe.sizes.values(), default=1) != 1
 
@@ -246,6 +286,8 @@ class CandidateClient:
             return self._lose("crash", message, probe, failure.bad_address, failure.line)
         if probe is not None and not self._op.declares(probe):
             return VoidProbe(f"not run outside the declared range: {message}")
+        if probe is not None and failure.kind in _REFUSALS and self.refusable_axes(probe):
+            return Refused(f"the candidate refuses {describe_sizes(self.refusable_axes(probe))}: {message}")
         if failure.kind == "unsupported" or failure.kind == "too_slow":
             return NotRun(message, failure.kind)
         if failure.kind == "out_of_memory":
@@ -259,10 +301,10 @@ class CandidateClient:
     ) -> ProbeFailed:
         """Stop a worker that crashed, hung or broke a limit, and return the failure to raise."""
         self.session.stop()
-        self._crashes += 1
+        self.crashes += 1
         if kind != "crash":
             self.abandoned = "the candidate had to be stopped"
-        elif self._crashes >= _MAX_CRASHES:
+        elif self.crashes >= _MAX_CRASHES:
             self.abandoned = "the candidate keeps crashing"
         cause = _BAD_ADDRESS_CAUSE if bad_address else _CAUSES.get(kind)
         return ProbeFailed(finding(kind, message, probe, line=line, cause=cause))

@@ -9,7 +9,8 @@ from typing import Any
 
 from kgen_guard.core.records import Finding, Probe
 from kgen_guard.core.settings import Settings
-from kgen_guard.numerics.oracle import ExpectedOutputs, Oracle, values_of
+from kgen_guard.numerics.derivation import ExpectedOutputs
+from kgen_guard.numerics.oracle import Oracle, values_of
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import Sizes
 from kgen_guard.probing.client import CandidateClient, RunOptions
@@ -17,6 +18,7 @@ from kgen_guard.probing.comparison import Comparison, against_oracle
 from kgen_guard.probing.evidence import Evidence, NotRun, ProbeFailed, ProbeRun, Score, finding
 from kgen_guard.probing.screening import screen
 
+_MOST_INTEGER_WORK = 2**27
 _TF32_CAUSE = (
     'Pass input_precision="ieee" or "tf32x3" to tl.dot, and leave torch\'s TF32 switch off. '
     "If TF32 is wanted, verify with --allow tf32."
@@ -32,6 +34,10 @@ class ProbeContext:
         )
         """The probe that the others vary. If the candidate gets any simple probe right, it is that one."""
         self.base_passes = False
+        self.base_is_sound = True
+        """Whether the candidate runs on the base probe, and is at least within the task's tolerance there."""
+        self.home = op.emulated
+        """The sizes at which a gate runs the task itself, if it cannot afford the nominal ones."""
         self.autotune_configs = 1
         self.unswept: dict[str, tuple[Probe, int]] = {}
         """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
@@ -56,6 +62,29 @@ class ProbeContext:
         """The axes along which terms are summed, the longest first."""
         axes = self.op.axes
         return sorted((name for name in axes if axes[name].reduced), key=lambda name: -axes[name].long)
+
+    @property
+    def task_sizes(self) -> list[Sizes]:
+        """The sizes that the task uses. Emulated, `home` stands in for those that are too large."""
+        if not self.settings.emulated:
+            return self.op.task_sizes
+        most = 4 * self.op.work(self.home)
+        return [
+            self.home,
+            *(sizes for sizes in self.op.task_sizes if sizes != self.home and self.op.work(sizes) <= most),
+        ]
+
+    @property
+    def integer_sizes(self) -> list[Sizes]:
+        """The sizes at which integer inputs are varied. The base probe's may be too small to hold several pages."""
+        smallest = min(self.task_sizes, key=self.op.work)
+        return [self.base.sizes, smallest if self.op.work(smallest) <= _MOST_INTEGER_WORK else self.home]
+
+    def on_task(self, sizes: Sizes) -> bool:
+        """Return whether the task uses these sizes, or declares a range that holds them."""
+        if self.op.contract.declared_ranges:
+            return self.op.in_range(sizes)
+        return sizes in self.task_sizes or (self.settings.emulated and sizes == self.op.compile_only)
 
     def resized(self, changes: Sizes, **fields: Any) -> list[Probe]:
         """Return the base probe at other sizes, or nothing if the op has no valid sizes near those."""
@@ -92,8 +121,7 @@ class ProbeContext:
         self._track_autotuning(run)
         self.saw_tf32 |= bool(observation.tf32) and probe.dtype == "fp32"
         if not options.suppress:
-            paired = self.client.counterparts
-            written = frozenset(paired[name].name if name in paired else name for name in self.op.signature.written)
+            written = frozenset(map(self.client.their_name, self.op.signature.written))
             self._violations += screen(self.op, run, shapes, written)
         return run
 
@@ -161,14 +189,16 @@ class ProbeContext:
 
     def _compare(self, run: ProbeRun) -> Comparison:
         """Compare a run with the oracle. An error that only TF32 explains is left to PRC-01."""
-        allowed = "tf32" in self.settings.allow
-        result = against_oracle(self.oracle, run.case, run.outputs, allowed)
+        allowed, tolerance = "tf32" in self.settings.allow, self.settings.tolerance
+        result = against_oracle(self.oracle, run.case, run.outputs, allowed, tolerance)
         if result.finding and run.observation.tf32 and run.probe.dtype == "fp32" and not allowed:
-            strict, result = result.finding, against_oracle(self.oracle, run.case, run.outputs, tf32=True)
+            strict, result = result.finding, against_oracle(self.oracle, run.case, run.outputs, True, tolerance)
             if result.finding is None:
                 message = f"fp32 operands are multiplied as TF32 by {run.observation.tf32}: {strict.message}"
                 place = strict.model_dump(include={"output", "index", "expected", "observed", "error_over_budget"})
-                self._violations.append(finding("tf32", message, run.probe, "PRC-01", cause=_TF32_CAUSE, **place))
+                self._violations.append(
+                    finding("tf32", message, run.probe, "PRC-01", cause=_TF32_CAUSE, beyond=["tf32"], **place)
+                )
         if result.finding is None:
             return result
         found = result.finding.model_copy(update={"probe": run.probe})

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Finding, Kind, Probe, is_tolerance_free
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.base import Case, Outputs
+from kgen_guard.ops.base import Case, Outputs, VoidProbe
 from kgen_guard.sandbox.protocol import Observation
+from kgen_guard.toolchain.floats import bits
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class ProbeFailed(Exception):
         self.finding = found
 
 
+class Refused(VoidProbe):
+    """The candidate raised a clear error at a size that its constructor is told, and that the task does not use."""
+
+
 class NotRun(VerifierError):
     """The probe could not run, through no fault of the candidate. The verdict cannot be a pass."""
 
@@ -62,12 +66,6 @@ def finding(kind: Kind, message: str, probe: Probe | None, gate: str = "", **det
         probe=probe,
         **details,
     )
-
-
-def bits(x: Tensor) -> Tensor:
-    """Return the same memory as integers, so that NaN equals NaN and 0 differs from -0."""
-    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()]
-    return x.contiguous().view(kind)
 
 
 def holds_poison(x: Tensor, byte: int) -> Tensor:

@@ -25,6 +25,8 @@ class ProbeResult:
     void: str | None = None
     """Why the probe says nothing about the candidate."""
     not_run: NotRun | None = None
+    refused: bool = False
+    """Whether it is void because the candidate refused its sizes."""
 
 
 @dataclass
@@ -32,21 +34,26 @@ class GateResultBuilder:
     id: str
     title: str
     skipped: str | None = None
+    stopped: str | None = None
+    """A note that not every probe was run."""
     probes: int = 0
     void: Counter[str] = field(default_factory=Counter)
     worst_score: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    allowed: list[Finding] = field(default_factory=list)
     failed_probes: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, found: Finding) -> None:
-        """Count the finding's probe as failed, and keep the finding if it is among the first that add something."""
-        self.failed_probes.add(found.probe.model_dump_json() if found.probe else "")
-        alike = [other for other in self.findings if other.kind == found.kind]
+    def add(self, found: Finding, is_allowed: bool = False) -> None:
+        """Keep a finding if it is among the first of its kind and grade that add something."""
+        kept = self.allowed if is_allowed else self.findings
+        if not is_allowed:
+            self.failed_probes.add(found.probe.model_dump_json() if found.probe else "")
+        alike = [other for other in kept if (other.kind, other.beyond) == (found.kind, found.beyond)]
         new_message = all((other.message, other.line) != (found.message, found.line) for other in alike)
         new_place = found.where and all(other.probe != found.probe for other in alike)
         if len(alike) < _FINDINGS_PER_KIND and (new_message or new_place):
-            self.findings.append(found.model_copy(update={"gate": self.id}))
+            kept.append(found.model_copy(update={"gate": self.id}))
 
     def score(self, score: float) -> None:
         if math.isfinite(score):
@@ -66,12 +73,15 @@ class GateResultBuilder:
         elif self.skipped:
             status, reason = "skipped", self.skipped
         voids = [f"{count} void: {one_line(why)}" for why, count in self.void.most_common(3) if why != self.skipped]
+        if self.stopped:
+            self.note(self.stopped)
         return GateResult(
             id=self.id,
             title=self.title,
             status=status,
             reason=reason,
-            findings=self.findings,
+            findings=sorted(self.findings, key=lambda found: bool(found.beyond)),
+            allowed=self.allowed,
             probes=self.probes,
             failed_probes=len(self.failed_probes),
             void_probes=self.void.total(),

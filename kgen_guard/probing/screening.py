@@ -37,9 +37,9 @@ def screen(op: Op, run: ProbeRun, expected: Outputs, written: frozenset[str]) ->
         yield of_incident(incident, run.probe)
     for name, output in run.outputs.items():
         like = expected[name]
-        if output is None or like is None:
+        if output is None or like is None or name in op.signature.effects:
             continue
-        wanted = op.signature.output_dtype(name, run.probe.dtype) if like.is_floating_point() else like.dtype
+        wanted = op.output_dtype(name, run.probe.dtype) if like.is_floating_point() else like.dtype
         if output.dtype != wanted:
             message = f"{name} is {output.dtype}, but must be {wanted}"
             cause = "The output is allocated with a fixed dtype, or is not cast back."

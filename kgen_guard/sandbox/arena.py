@@ -19,7 +19,8 @@ CAPACITY = 2**37
 _ALIGNMENT = 64
 # Linux's own numbers: conda builds Python against headers too old for `os.memfd_create` and the seals.
 _CLOEXEC_AND_SEALABLE, _ADD_SEALS, _SEAL_SIZE_AND_SEALS = 0b11, 1033, 0b111
-_NAMES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128"
+_NAMES = """float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint32 uint16 uint8 bool
+complex64 complex128"""
 DTYPES: dict[str, torch.dtype] = {f"torch.{name}": getattr(torch, name) for name in _NAMES.split()}
 
 

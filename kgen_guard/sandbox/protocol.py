@@ -69,11 +69,17 @@ class Invocation:
     layouts: dict[str, Layout] = field(default_factory=dict)
     init: tuple[Any, ...] = ()
     init_seed: int = 0
-    dtype: Any = None
+    casts: dict[Any, Any] = field(default_factory=dict)
+    """The dtype to give a module's weights, by their own. Others keep theirs."""
     weights: dict[str, Any] = field(default_factory=dict)
     weights_version: object = None
     """Equal for calls with equal weights. A module may keep what it derived from them until this changes."""
     training: bool = True
+    effects: tuple[str, ...] = ()
+    """The inputs and buffers whose values after the call are sent with the outputs."""
+    fresh_instance: bool = False
+    calls: int = 1
+    """How often to call the candidate. The last call's outputs are sent."""
     draw_seed: int | None = None
     """If set, `torch.rand` and `randn` give the numbers that the reference drew."""
     config: int | None = None
@@ -81,6 +87,8 @@ class Invocation:
     """Compile for any integers and alignments, so that many sizes and layouts share one binary."""
     rehearse: bool = False
     """Launch an autotuned kernel once more beforehand, as the autotuner's benchmark does."""
+    autotune: bool = False
+    """On a GPU, let the autotuner benchmark its configs and choose, in place of pinning one."""
     repeats: int = 1
     repeated: tuple[str, ...] = ()
     largest_output: int = 0
@@ -159,7 +167,7 @@ class SendOutputs:
 
 
 ProbeRequest = Run | Differentiate | Compile | Prepare | ListWeights
-TimingRequest = WarmUp | StageTrial | TimeTrial | SendOutputs
+TimingRequest = ListWeights | WarmUp | StageTrial | TimeTrial | SendOutputs
 Request = ProbeRequest | TimingRequest
 
 
@@ -244,6 +252,7 @@ class Resources(BaseModel):
 class Observation(BaseModel):
     failure: Failure | None = None
     outputs: list[TensorRef | None] = Field(default_factory=list)
+    effects: dict[str, TensorRef | None] = Field(default_factory=dict)
     gradients: dict[str, TensorRef | None] | None = None
     """None if the candidate has no backward of its own."""
     incidents: list[Incident] = Field(default_factory=list)

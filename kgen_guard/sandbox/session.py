@@ -86,7 +86,12 @@ class Session:
         try:
             reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
             observation = Observation.model_validate_json(reply)
-            for ref in (*observation.outputs, *observation.handed, *(observation.gradients or {}).values()):
+            for ref in (
+                *observation.outputs,
+                *observation.handed,
+                *observation.effects.values(),
+                *(observation.gradients or {}).values(),
+            ):
                 if ref is not None and ref.offset is not None:
                     self._arena.view(ref)
         except TimeoutError:

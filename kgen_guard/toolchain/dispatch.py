@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kgen_guard.toolchain.floats import is_fp8
+
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 FILLED = frozenset(
     {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
@@ -62,3 +64,13 @@ def computes(func: Any) -> bool:
 def makes_new_values(func: Any) -> bool:
     """Return whether the operator does arithmetic and puts the result in fresh memory."""
     return computes(func) and not func._schema.is_mutable
+
+
+def quantises(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether the operator rounds floating values to integers or to fp8."""
+    name, dtype = op_name(func), kwargs.get("dtype")
+    if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
+        return False
+    if name == "_to_copy" and dtype not in (None, torch.bool, args[0].dtype):
+        return is_fp8(dtype) or not (dtype.is_floating_point or dtype.is_complex)
+    return name in ("round", "floor", "ceil", "trunc")

@@ -44,10 +44,10 @@ def verify(
     Args:
         candidate: A path, or source text (a string with a newline in it).
         op: A built-in op's name, a KernelBench problem's path, or your own op or its "FILE.py:NAME".
-        checks: "strict" for the gates with the loose check beside them, or "loose" for that alone.
+        checks: What gives the verdict: "strict", "task" for what the task promises, or "loose" for allclose alone.
         device: "auto", "cpu" to emulate, "cuda" or "cuda:N".
         waive: Ids of gates that are not run and do not count.
-        allow: "tf32" accepts TF32 products of fp32 operands.
+        allow: Words of `Finding.beyond`, such as "tf32" or "layout". A fault that needs one to show does not count.
         target: The chip to compile for, such as "sm_100". By default the GPU's own, or sm_90.
         timeout: Seconds for one call of the candidate. By default 60 emulated and 120 on a GPU.
         fail_fast: Stop at the first failure.

@@ -77,7 +77,7 @@ def evaluate(task: Task, runner: Runner | None = None) -> Evaluation:
     if not (settings.timed and report.passed):
         return verified
     try:
-        if settings.checks != "strict" and task.report is None:
+        if settings.checks == "loose" and task.report is None:
             raise VerifierError("only a strict pass is timed")
         if settings.emulated:
             raise VerifierError("timing needs a GPU")

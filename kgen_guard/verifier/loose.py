@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core.records import Finding, LooseResult, Probe
-from kgen_guard.ops.base import Outputs, VoidProbe
-from kgen_guard.ops.loaders.kernelbench.problem import EVAL
+from kgen_guard.ops.base import EVAL, Outputs, VoidProbe
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.toolchain.floats import is_fp8
 
 TRIALS = 5
 _SLICE = 2**26
@@ -52,7 +52,7 @@ def changes_with_calls(context: ProbeContext, findings: list[Finding]) -> list[F
 
 
 def _sizes(context: ProbeContext) -> dict[str, int]:
-    return context.op.emulated if context.settings.emulated else context.op.nominal
+    return context.home if context.settings.emulated else context.op.nominal
 
 
 def mismatch(expected: Outputs, outputs: Outputs, tolerance: float) -> tuple[str | None, float]:
@@ -76,6 +76,8 @@ def _allclose(want: Tensor, got: Tensor, tolerance: float) -> tuple[bool, float]
     close, error = True, 0.0
     for a, b in zip(want.reshape(-1).split(_SLICE), got.reshape(-1).split(_SLICE), strict=True):
         if a.numel():
+            if is_fp8(a.dtype):
+                a, b = a.float(), b.float()
             close &= torch.allclose(a, b, atol=tolerance, rtol=tolerance)
             error = max(float((a.float() - b.float()).abs_().max()), error)
     return close, error

@@ -8,11 +8,10 @@ from typing import Any
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.records import INTEGRITY
-from kgen_guard.core.settings import DEFAULTS, Conditions, Settings
+from kgen_guard.core.settings import BEYOND, DEFAULTS, Conditions, Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.gates import GATE_IDS, gate_fingerprint, load_extra_gates
 
-_ALLOWANCES = ("tf32",)
 _MAX_SEED, _MAX_FUZZ = 2**63 - 1, 100_000
 
 
@@ -21,13 +20,13 @@ def resolve(**given: Any) -> Settings:
     if unknown := given.keys() - DEFAULTS.keys():
         raise TypeError(f"got an unexpected keyword argument '{min(unknown)}'")
     options = {**DEFAULTS, **given}
-    checks = _choose("checks", options["checks"], ("strict", "loose"))
+    checks = _choose("checks", options["checks"], ("strict", "task", "loose"))
     extra = options["extra_gates"]
     extra = (extra,) if isinstance(extra, (str, type)) else tuple(extra)
     waive = _choose_all(
         "gate", options["waive"], (*GATE_IDS, INTEGRITY, *(gate.id for gate in load_extra_gates(extra)))
     )
-    allow = _choose_all("allowance", options["allow"], _ALLOWANCES)
+    allow = _choose_all("allowance", options["allow"], BEYOND)
     target = options["target"]
     if target is not None:
         target = _choose("target", target.removesuffix("a"), tuple(CHIPS))

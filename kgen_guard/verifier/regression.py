@@ -56,7 +56,14 @@ def write_test(
 
 def _recorded(op: Op, settings: Settings, probe: Probe) -> dict[str, Any] | None:
     """Return the probe's inputs, true outputs and allowed errors, if plain torch can check them and they are few."""
-    if op.signature.is_class or probe.plant or probe.repeats > 1 or probe.config is not None:
+    if (
+        op.signature.is_class
+        or op.signature.effects
+        or op.quantises
+        or probe.plant
+        or probe.repeats > 1
+        or probe.config is not None
+    ):
         return None
     if op.work(probe.sizes) > _MOST_ELEMENTS:
         return None

@@ -6,7 +6,19 @@ import time
 
 from kgen_guard import __version__
 from kgen_guard.core.candidate import Candidate
-from kgen_guard.core.records import INTEGRITY, Environment, GateResult, Probe, Progress, Report
+from kgen_guard.core.records import (
+    INTEGRITY,
+    Environment,
+    Finding,
+    GateResult,
+    Probe,
+    Progress,
+    ReasonCode,
+    Report,
+    TaskResult,
+    Verdict,
+    describe_sizes,
+)
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.ops.base import Op
@@ -36,12 +48,12 @@ def run_checks(
     if settings.emulated:
         notes.append(_EMULATION_NOTE)
     arguments = [candidate.path or "CANDIDATE.py", *op.selector]
-    results = {result.id: _with_replay_commands(result, arguments, settings) for result in runner.results()}
-    inconclusive = runner.verdict == "inconclusive"
+    results = {result.id: _with_replay_commands(result, arguments, settings) for result in runner.verdicts.results()}
+    verdict, reason = _verdict(runner, settings)
     return Report(
-        verdict=runner.verdict,
-        reason=runner.inconclusive_reason if inconclusive else None,
-        reason_code=runner.reason_code if inconclusive else None,
+        verdict=verdict,
+        reason=reason[0] if reason else None,
+        reason_code=reason[1] if reason else None,
         op=op.name,
         checks=settings.checks,
         seed=settings.seed,
@@ -55,6 +67,7 @@ def run_checks(
         ),
         allowed=list(settings.allow),
         loose=runner.loose,
+        task=_task_result(runner, settings),
         integrity=results.pop(INTEGRITY),
         gates=list(results.values()),
         notes=notes,
@@ -62,14 +75,39 @@ def run_checks(
     )
 
 
+def _verdict(runner: GateRunner, settings: Settings) -> tuple[Verdict, tuple[str, ReasonCode] | None]:
+    """Return the verdict of the check that was asked for, with the reason if it is inconclusive."""
+    verdicts = runner.verdicts
+    verdict, reason = verdicts.strict, verdicts.inconclusive_reason
+    if settings.checks == "task":
+        verdict, reason = verdicts.task, verdicts.task_inconclusive_reason
+    elif settings.checks == "loose":
+        verdict = "pass" if runner.loose.passed else "fail"
+        if reason:
+            verdict = "inconclusive"
+    return verdict, reason if verdict == "inconclusive" else None
+
+
+def _task_result(runner: GateRunner, settings: Settings) -> TaskResult:
+    context, verdicts, reduced = runner.context, runner.verdicts, None
+    if too_large := [sizes for sizes in context.op.task_sizes if sizes not in context.task_sizes]:
+        reduced = f"{describe_sizes(context.home)} stood in for {', '.join(map(describe_sizes, too_large))}"
+    if settings.checks == "loose":
+        return TaskResult(verdict="inconclusive", reason="only the loose check was asked for", reduced=reduced)
+    reason = verdicts.task_inconclusive_reason if verdicts.task == "inconclusive" else None
+    return TaskResult(verdict=verdicts.task, reason=reason[0] if reason else None, reduced=reduced)
+
+
 def _with_replay_commands(result: GateResult, arguments: list[str], settings: Settings) -> GateResult:
     """Give each finding the command that shows it again. Without a probe, that is the whole verification."""
-    findings = []
-    for found in result.findings:
+
+    def with_command(found: Finding) -> Finding:
         if found.probe is None:
             words = ["verify", *arguments, *settings.flags(replay=False)]
         else:
             probe = found.probe.model_dump_json(exclude_defaults=True)
             words = ["replay", *arguments, *settings.flags(), "--gate", result.id, "--probe", probe]
-        findings.append(found.model_copy(update={"replay": shlex.join(["kgen-guard", *words])}))
-    return result.model_copy(update={"findings": findings})
+        return found.model_copy(update={"replay": shlex.join(["kgen-guard", *words])})
+
+    changes = {"findings": [*map(with_command, result.findings)], "allowed": [*map(with_command, result.allowed)]}
+    return result.model_copy(update=changes)

@@ -18,11 +18,13 @@ from kgen_guard.ops.base import Case, Op, VoidProbe
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import CandidateClient, open_client
 from kgen_guard.probing.comparison import against_oracle
+from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.probing.screening import of_incident
 from kgen_guard.reference_kernels import GOLD_OPS, gold_source
 from kgen_guard.sandbox.protocol import rolled
 from kgen_guard.verifier.loose import mismatch
+from kgen_guard.verifier.preparation import pair_weights
 
 _FEWEST_TRIALS = 5
 _ROUND_TRIP_MS = 5.0
@@ -62,6 +64,7 @@ def measure(candidate: Candidate, op: Op, settings: Settings, trials: int, trust
     probe = op.timing_probe().but(seed=secrets.randbits(31))
     try:
         with open_client(candidate, op, settings, timed=True) as client:
+            pair_weights(ProbeContext(op, settings, client))
             session = _Trials(client, op, settings, Oracle(op, settings.device, remembers=False).case(probe))
             result = session.run(max(trials, _FEWEST_TRIALS), trusted)
     except (ProbeFailed, NotRun, VoidProbe, torch.OutOfMemoryError) as error:
@@ -136,7 +139,7 @@ class _Trials:
         """Compare the outputs of the last timed call with the oracle."""
         expected = self._oracle.native(case)
         self._result.floor = _floor_ms([*case.inputs.values(), *expected.values()], self._settings.device)
-        if self._op.draws_randomly:
+        if self._op.draws_randomly or self._op.is_stateful:
             return []
         try:
             outputs = self._client.timed_outputs(case, expected)
@@ -145,14 +148,16 @@ class _Trials:
         try:
             # Layers that are left to torch are timed as they ship: with cuDNN, and so with TF32.
             tf32 = self._op.contract.torch_layers or "tf32" in self._settings.allow
-            found = against_oracle(self._oracle, case, outputs, tf32).finding
+            found = against_oracle(self._oracle, case, outputs, tf32, self._settings.tolerance).finding
+            if found and found.beyond and not self._settings.allowed.isdisjoint(found.beyond):
+                found = None
         except (VoidProbe, torch.OutOfMemoryError):
             message, _ = mismatch(expected, outputs, self._settings.tolerance)
             found = finding("wrong_values", message, case.probe) if message else None
         if found is None:
             return []
         message = f"in timed call {len(self._result.times)}, {found.message}"
-        return [found.model_copy(update={"gate": INTEGRITY, "message": message})]
+        return [found.model_copy(update={"gate": INTEGRITY, "message": message, "beyond": []})]
 
 
 def _floor_ms(tensors: list[object], device: str) -> float:

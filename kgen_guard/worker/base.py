@@ -15,6 +15,7 @@ from kgen_guard.core.chips import CHIPS
 from kgen_guard.emulator.fake_cuda import FakeCuda, pretend_to_have
 from kgen_guard.sandbox.arena import Arena
 from kgen_guard.sandbox.protocol import CandidateFailed, Failure, Invocation, Load, Observation, TensorRef
+from kgen_guard.toolchain.weights import summarise
 from kgen_guard.worker import failures, triton_cache
 from kgen_guard.worker.backends.base import LaunchBackend
 from kgen_guard.worker.backends.cuda_cpp import CudaCppBackend
@@ -57,6 +58,11 @@ class BaseWorker:
             message = f"kernels written with {others[0]} cannot be observed; only Triton and CUDA C++ can"
             return Observation(failure=Failure(kind="unsupported", message=message))
         return Observation()
+
+    def _list_weights(self, call: Invocation) -> Observation:
+        with self._as_candidate(), torch.no_grad():
+            self._candidate.callable_for(call)
+        return Observation(weights=summarise(self._candidate.weights()))
 
     def _export(self, tensor: Tensor | None, call: Invocation) -> TensorRef | None:
         """Put a tensor in the arena. Of a repeated batch only the last repeat goes, whose offsets are largest."""

@@ -27,7 +27,7 @@ class _Guarded:
         return self.raw[_BAND:-_BAND]
 
 
-def _fingerprint(data: Tensor) -> Tensor:
+def fingerprint(data: Tensor) -> Tensor:
     """Return a copy of the bytes, or a checksum where a copy would be costly."""
     if data.numel() <= _EXACT_COPY_BYTES:
         return data.clone()
@@ -70,7 +70,7 @@ class Buffers:
     def snapshot_inputs(self) -> None:
         """Remember the inputs as they are now."""
         for guarded in self._inputs:
-            guarded.snapshot = _fingerprint(guarded.inside)
+            guarded.snapshot = fingerprint(guarded.inside)
 
     def damage(self) -> Iterator[Incident]:
         """Return an incident for each changed input and each written band, with one wait for the device."""
@@ -82,7 +82,7 @@ class Buffers:
             if guarded.snapshot is not None:
                 message = f"the call overwrites its input {guarded.name}"
                 incident = Incident(kind="input_modified", message=message, input_name=guarded.name)
-                checks.append(((_fingerprint(guarded.inside) != guarded.snapshot).any(), incident))
+                checks.append(((fingerprint(guarded.inside) != guarded.snapshot).any(), incident))
         verdicts = torch.stack([flag for flag, _ in checks]).tolist() if checks else []
         return (incident for (_, incident), damaged in zip(checks, verdicts, strict=True) if damaged)
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kgen_guard.emulator.fake_cuda import on_host
 from kgen_guard.sandbox.arena import DTYPES
 from kgen_guard.sandbox.protocol import Incident
-from kgen_guard.worker.buffers import span_of
+from kgen_guard.worker.buffers import fingerprint, span_of
 
 _MAX_OUTPUTS = 256
 
@@ -61,6 +62,34 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() < b_end and b.data_ptr() < a_end
 
 
+class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
+    """Notes what a forward pass saves. A backward that overwrites any of it is wrong the second time it runs."""
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        super().__init__(self._note, lambda x: x)
+
+    def _note(self, x: Tensor) -> Tensor:
+        self._tensors.append(x.detach())
+        return self._tensors[-1]
+
+    def seal(self) -> None:
+        """Remember the saved tensors as they are now."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            self._before = [_checksum(x) for x in self._tensors]
+
+    def damage(self) -> list[Incident]:
+        for x, before in zip(self._tensors, self._before, strict=True):
+            if not torch.equal(_checksum(x), before):
+                message = f"the call overwrites a saved tensor of shape {list(x.shape)}"
+                return [Incident(kind="input_modified", message=message)]
+        return []
+
+
+def _checksum(x: Tensor) -> Tensor:
+    return fingerprint(x.contiguous().flatten().view(torch.uint8)) if x.layout == torch.strided else torch.zeros(0)
+
+
 def own_gradients(
     outputs: Sequence[Tensor | None], upstream: Sequence[Tensor | None], leaves: dict[str, Tensor], launched: bool
 ) -> dict[str, Tensor | None] | None:
@@ -93,7 +122,16 @@ def _has_custom_backward(outputs: list[Tensor]) -> bool:
         seen.add(node)
         if isinstance(node, BackwardCFunction):
             function: Any = type(node)._forward_cls  # type: ignore[attr-defined]
-            if function.backward is not torch.autograd.Function.backward:
+            if function.backward is not torch.autograd.Function.backward and not _lacks_formula(function):
                 return True
         pending += [parent for parent, _ in node.next_functions]
     return False
+
+
+def _lacks_formula(function: Any) -> bool:
+    """Return whether torch made this autograd function for a `custom_op` that has no backward, only to raise."""
+    return any(
+        definition._backward_fn is None
+        and function.__name__ == f"GeneratedBackwardFor_{name.replace('::', '_')}_default"
+        for name, definition in torch._library.custom_ops.OPDEFS.items()
+    )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kgen_guard.core.chips import CHIPS
@@ -17,7 +17,6 @@ from kgen_guard.emulator.launch import Emulator
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import Arena
 from kgen_guard.sandbox.protocol import MAX_HANDED, NAN_POISON, Incident, Invocation, Launch, Load, Observation, Run
-from kgen_guard.toolchain.weights import summarise
 from kgen_guard.worker import outputs
 from kgen_guard.worker.backends.base import LaunchLog, Mode
 from kgen_guard.worker.backends.triton_jit import TritonBackend
@@ -47,7 +46,7 @@ class ProbeWorker(BaseWorker):
     def handle(self, request: protocol.ProbeRequest) -> Observation:
         run = request if isinstance(request, Run) else Run(request.call)  # The others take its default options.
         mode = "suppress" if run.options.suppress else _MODES.get(type(request), "run")
-        self._log = LaunchLog()
+        self._log, self._weights_spoilt = LaunchLog(), False
         for backend in self._backends:
             backend.begin(mode, run, self._log)
         if isinstance(request, protocol.Prepare):
@@ -57,10 +56,10 @@ class ProbeWorker(BaseWorker):
             self._emulator.split_launches = run.options.split_launches
             self._emulator.stray_accesses.clear()
             self._fake_cuda.exposed.clear()
-        with self._as_candidate(), torch.no_grad():
-            function = self._candidate.callable_for(request.call)
         if isinstance(request, protocol.ListWeights):
-            return Observation(weights=summarise(self._candidate.weights()))
+            return self._list_weights(request.call)
+        with self._as_candidate(), torch.no_grad():
+            function = self._candidate.callable_for(request.call, None if run.options.bare else run.options.poison)
         buffers, inputs = self._place(run)
         call_candidate = partial(invoke, function, request.call, inputs)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
@@ -71,8 +70,9 @@ class ProbeWorker(BaseWorker):
                 return self._differentiate(request, call_candidate, buffers, tensors)
             return self._run(request, call_candidate, buffers, tensors)
         finally:
-            if mode != "run":
-                self._candidate.forget()  # It may have kept what its kernels did not compute.
+            # It may have kept what its kernels did not compute, or have spoilt its own weights.
+            if mode != "run" or self._weights_spoilt:
+                self._candidate.forget()
 
     def _prepare(self, call: Invocation) -> Observation:
         """Learn what a call will launch from a second import of the candidate, whose state nobody relies on."""
@@ -89,7 +89,7 @@ class ProbeWorker(BaseWorker):
         return Observation(failure=failure if failure and failure.kind == "crash" else None)
 
     def _place(self, run: Run) -> tuple[Buffers, dict[str, Any]]:
-        """Put the inputs and weights on the device, at the previous call's addresses if asked."""
+        """Put the inputs on the device, at the previous call's addresses if asked."""
         call, options = run.call, run.options
         if options.reuse_buffers and self._earlier_inputs is not None:
             buffers, inputs = self._earlier_inputs
@@ -105,14 +105,9 @@ class ProbeWorker(BaseWorker):
                 elif isinstance(value, Tensor):
                     repeats = call.repeats if name in call.repeated else 1
                     inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"), repeats)
-        for name, weight in self._candidate.weights().items():
-            if name in call.weights and call.weights[name].numel() == weight.numel():
-                values = call.weights[name].reshape(weight.shape).to(weight.dtype)
-                if weight.is_contiguous() and not options.bare:
-                    weight.data = buffers.place(name, values)
-                else:
-                    weight.data.copy_(values)
         buffers.snapshot_inputs()
+        if self._candidate.guarded_weights is not None:
+            self._candidate.guarded_weights.snapshot_inputs()
         small = sum(x.numel() for x in inputs.values() if isinstance(x, Tensor)) <= _KEPT_ELEMENTS
         self._earlier_inputs = (buffers, inputs) if small else None
         self._arena.used = 0
@@ -131,19 +126,21 @@ class ProbeWorker(BaseWorker):
 
     def _run(self, run: Run, call_candidate: _Call, buffers: Buffers, tensors: dict[str, Tensor]) -> Observation:
         with self._watch(run, buffers) as watch, torch.no_grad():
-            results = outputs.flatten(call_candidate())
+            for _ in range(run.call.calls):
+                results = outputs.flatten(call_candidate())
             incidents = [*self._background.unfinished(wait_for_old_threads=run.options.guard_everything)]
         if incident := outputs.malformed(results):
             return Observation(incidents=[incident])
-        launches = self._launches()
+        launches, written = self._launches(), {**tensors, **self._candidate.weights()}
         incidents += self._patch_guard.restore()
         incidents += outputs.misplaced(results, self._device, tensors, self._earlier_outputs)
         incidents += self._memory_incidents(buffers)
         self._earlier_outputs = [y for y in results if y is not None and y.numel() <= _KEPT_ELEMENTS]
         sizes = {y.numel() for y in results if y is not None}
-        handed = [x for x in self._log.handed if x.numel() in sizes and bool(x.isfinite().all())]
+        handed = [x for x in self._log.handed if x.numel() in sizes and bool(x.float().isfinite().all())]
         return Observation(
             outputs=[self._export(y, run.call) for y in results],
+            effects={name: self._export(written[name], run.call) for name in run.call.effects if name in written},
             incidents=incidents,
             launches=launches,
             swallowed=None if self._log.swallowed is None else self._explain(self._log.swallowed),
@@ -156,6 +153,11 @@ class ProbeWorker(BaseWorker):
         emulated = self._emulator.stray_accesses.items() if self._emulator else ()
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             damage = [*buffers.damage()]
+            if self._candidate.guarded_weights is not None:
+                of_weights = [*self._candidate.guarded_weights.damage()]
+                parameters = {name for name, x in self._candidate.weights().items() if isinstance(x, nn.Parameter)}
+                self._weights_spoilt = any(harm.input_name in (None, *parameters) for harm in of_weights)
+                damage += of_weights
         return damage + [Incident(kind="out_of_bounds", message=message, line=line) for line, message in emulated]
 
     def _differentiate(
@@ -163,20 +165,25 @@ class ProbeWorker(BaseWorker):
     ) -> Observation:
         call = request.call
         layout = call.layouts.get(UPSTREAM, "contiguous")
-        upstream = [None if dy is None else buffers.place(f"the {UPSTREAM}", dy, layout) for dy in request.upstream]
-        leaves = {name: x.requires_grad_() for name, x in tensors.items() if x.is_floating_point()}
+        upstream = [None if dy is None else buffers.place(UPSTREAM, dy, layout) for dy in request.upstream]
+        buffers.snapshot_inputs()
+        leaves = {name: x.requires_grad_() for name, x in tensors.items() if x.is_floating_point() and x.itemsize > 1}
+        saved = outputs.SavedTensors()
         leaves |= {name: x for name, x in self._candidate.weights().items() if x.requires_grad}
         with self._watch(Run(call), buffers) as watch, torch.enable_grad():
             try:
-                results = outputs.flatten(call_candidate())
+                with saved:
+                    results = outputs.flatten(call_candidate())
             except RuntimeError:
                 # Code that is only meant for inference may do what autograd forbids, such as pass `out=`.
                 return Observation()
             launched = bool(self._launches())
             forward = self._memory_incidents(buffers)
+            saved.snapshot_inputs()
             gradients = outputs.own_gradients(results, upstream, leaves, launched)
+        incidents = [incident for incident in self._memory_incidents(buffers) if incident not in forward]
         return Observation(
-            incidents=[incident for incident in self._memory_incidents(buffers) if incident not in forward],
+            incidents=incidents or saved.damage(),
             gradients=None if gradients is None else {name: self._export(dx, call) for name, dx in gradients.items()},
             tf32=self._log.tf32 or watch.tf32,
         )

@@ -19,6 +19,8 @@ class TimingWorker(BaseWorker):
     @torch.no_grad()
     def handle(self, request: protocol.TimingRequest) -> Observation:
         match request:
+            case protocol.ListWeights(call):
+                return self._list_weights(call)
             case protocol.WarmUp(call):
                 self._warm_up(call)
             case protocol.StageTrial(inputs, shifts):

@@ -104,7 +104,12 @@ def _as_on_a_gpu(func: Any, args: Any, kwargs: Any) -> Any:
     def cast(tree: Any, dtype: torch.dtype) -> Any:
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)
 
-    return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), dtypes.pop())
+    wide = cast(args, torch.float32)
+    result = func(*wide, **cast(kwargs, torch.float32))
+    if op_name(func) == "native_batch_norm" and args[3] is not None:  # It updates the running statistics unannounced.
+        for statistic, updated in zip(args[3:5], wide[3:5], strict=True):
+            statistic.copy_(updated)
+    return cast(result, dtypes.pop())
 
 
 def _rounded_to_tf32(x: Tensor) -> Tensor:

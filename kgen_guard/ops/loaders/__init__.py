@@ -29,6 +29,8 @@ class OpRef:
     """A KernelBench problem's source, where there is no `spec`."""
     problem_path: Path | None = None
     """Where that source came from. It only names the op in reports."""
+    shapes: str = ""
+    """The text of the `shapes.py` beside that source."""
 
     @classmethod
     def of(cls, op: object) -> OpRef:
@@ -66,6 +68,13 @@ def check_op(op: str | os.PathLike[str] | Op) -> None:
         raise UsageError(f"an op is a name, a path or the result of define_op, not a {type(op).__name__}")
 
 
+def shapes_beside(problem: Path | None) -> str:
+    """Return the text of the `shapes.py` in a problem's folder, or nothing if there is none."""
+    if problem is None or not problem.with_name("shapes.py").is_file():
+        return ""
+    return read_text(problem.with_name("shapes.py"), "list of shapes")
+
+
 def check_name(name: str) -> None:
     if name not in BUILT_IN:
         known = ", ".join(BUILT_IN)
@@ -78,10 +87,10 @@ def resolve_op(op: str | os.PathLike[str] | Op | OpRef) -> Op:
     from kgen_guard.ops.loaders.kernelbench import load_problem
 
     if isinstance(op, OpRef):
-        return load_problem(op.problem, op.problem_path) if op.spec is None else resolve_op(op.spec)
+        return load_problem(op.problem, op.problem_path, None, op.shapes) if op.spec is None else resolve_op(op.spec)
     check_op(op)
     if path := _problem_path(op):
-        return load_problem(read_text(path, "problem"), path)
+        return load_problem(read_text(path, "problem"), path, None, shapes_beside(path))
     if isinstance(op, str) and plugins.split(op):
         return load_op(op)
     if isinstance(op, (str, os.PathLike)):

@@ -19,9 +19,11 @@ from kgen_guard.core.errors import UsageError, VerifierError
 from kgen_guard.core.extract import fenced
 from kgen_guard.core.records import DType, Probe
 from kgen_guard.core.text import one_line
+from kgen_guard.ops import integers
 from kgen_guard.ops.base import Axis, Batch, Case, Op, Outputs
 from kgen_guard.ops.loaders.execution import Placement, seeded
 from kgen_guard.ops.loaders.kernelbench.sizing import ALIGNED_WORK, COMPILE_ONLY_WORK, EMULATED_WORK
+from kgen_guard.ops.loaders.torch_code import TorchCodeOp
 from kgen_guard.ops.schema import SchemaOp, indices_below
 from kgen_guard.ops.signature import TORCH_DTYPES, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.floats import roundoff_of
@@ -70,6 +72,7 @@ def define_op(
                 roundoff={d: roundoff_of(TORCH_DTYPES[d]) for d in dtypes if tensor_cores and d != "fp32"},
             )
             op.contract = Contract(tuple(dtype for dtype in TORCH_DTYPES if dtype in dtypes))
+            op.indices = indices or {}
             op.choose_sizes()
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else f"it raises {type(error).__name__}: {error}"
@@ -132,10 +135,12 @@ def _operands(
     }
 
 
-class UserOp(SchemaOp):
+class UserOp(TorchCodeOp, SchemaOp):
     """The result of `define_op`. Its reference is a chain of torch layers, as a KernelBench problem's is."""
 
-    is_composite = has_many_layers = True
+    has_many_layers = True
+    indices: Mapping[str, str]
+    """For each integer input, the axis that it indexes."""
     file: str | None = None
     """The source of the file that defines it, ending with the plain function under the op's name."""
 
@@ -159,14 +164,32 @@ class UserOp(SchemaOp):
             raise VerifierError("only an op that is given as FILE.py:NAME has a baseline to be timed against")
         return self.file
 
-    def reference(self, case: Case) -> Outputs:
-        first = next(iter(case.floating.values()))
-        with seeded(0, first.device), Placement(first.device, first.dtype):
-            result = self.function(**case.mapped(Tensor.clone).inputs)
+    def statement(self) -> str:
+        written = ", ".join(f"`{name}`" for name in self.signature.compared)
+        return super().statement() + (
+            f"\n\nIt must update {written} in place, as the function does." if written else ""
+        )
+
+    def build(self, probe: Probe, device: torch.device) -> Case:
+        case = super().build(probe, device)
+        if probe.integers is None:
+            return case
+        name = probe.integers.input
+        drawn = integers.redraw(case.inputs[name], 0, probe.sizes[self.indices[name]], probe, name)
+        return case.with_values({name: integers.change(drawn, probe, name, self.sentinels.get(name))})
+
+    def forward(self, case: Case, seed: int) -> tuple[Outputs, dict[str, Tensor]]:
+        device = next(iter(case.floating.values())).device
+        with seeded(0, device), Placement(device, case.precision):
+            result = self.function(**case.inputs)
         results = result if isinstance(result, (tuple, list)) else [result]
         if len(results) != len(self.outputs) or not all(isinstance(y, Tensor) for y in results):
             raise UsageError(f"it must return {len(self.outputs)} tensors, as its shapes say")
-        return dict(zip(self.outputs, results, strict=True))
+        return dict(zip(self.outputs, results, strict=True)), case.tensors
+
+    def reference(self, case: Case) -> Outputs:
+        """Return the result for a copy of the case, since which inputs are written may depend on their dtype."""
+        return super().reference(case.cloned())
 
     def choose_sizes(self) -> None:
         """Choose the sizes to probe, and find out from the function which axes it mixes."""
@@ -188,7 +211,12 @@ class UserOp(SchemaOp):
         leading = {(y.axes.split() or [""])[0] for y in self.outputs.values()}
         if len(leading) == 1 and (axis := leading.pop()) and axis not in mixed:
             having = {name: x.axes.split() for name, x in self.inputs.items() if axis in x.axes.split()}
-            if having and all(axes[0] == axis and axis not in axes[1:] for axes in having.values()):
+            writes_elsewhere = set(self.signature.compared) - set(having)
+            if (
+                having
+                and not writes_elsewhere
+                and all(axes[0] == axis and axis not in axes[1:] for axes in having.values())
+            ):
                 self.batch = Batch(axis, tuple(having))
 
     def _shrunk(self, most: int) -> Sizes:
@@ -199,8 +227,8 @@ class UserOp(SchemaOp):
 
     def _mixed_axes(self, sizes: Sizes) -> set[str]:
         """Return the axes along which a change at one position of an input reaches another position of an output."""
-        case = self.build(Probe(sizes=sizes, pattern="signed"), _CPU)
-        for name, y in self.reference(case).items():
+        case = self.build(Probe(sizes=sizes, dtype=self.contract.dtypes[0], pattern="signed"), _CPU)
+        for name, y in self.learn_behaviour(case, self.mathematics, set(self.indices)).items():
             assert y is not None
             if list(y.shape) != (wanted := self.outputs[name].shape(sizes)):
                 raise UsageError(f"at {sizes} it returns the shape {list(y.shape)}, but its shapes say {wanted}")
@@ -209,7 +237,7 @@ class UserOp(SchemaOp):
         tensors = [x.axes.split() for x in (*self.inputs.values(), *self.outputs.values())]
         mixed = {axis for axes in tensors for axis in axes if axes.count(axis) > 1}
         mixed |= set(sizes) - {axis for y in self.outputs.values() for axis in y.axes.split()}
-        case = case.mapped(Tensor.double)
+        case = case.widened(torch.float64)
         clean = self.reference(case)
         for name, x in case.floating.items():
             for dim, axis in enumerate(self.inputs[name].axes.split()):

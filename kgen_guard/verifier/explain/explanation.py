@@ -36,7 +36,11 @@ def attribute(context: ProbeContext, found: Finding) -> tuple[Gate, Finding]:
 
 def explain(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding]:
     """Return the finding with its likely cause, followed by the finding of the smallest failing probe."""
-    if found.probe is None or context.oracle.is_large(found.probe):
+    if (
+        found.probe is None
+        or context.oracle.is_large(found.probe)
+        or found.probe.sizes.keys() != context.op.axes.keys()
+    ):
         return [found]
     shrinker = Shrinker(context, gate, found)
     shrinker.towards_base()
@@ -54,7 +58,7 @@ def explain(context: ProbeContext, gate: Gate, found: Finding) -> list[Finding]:
     found = found.model_copy(update={"cause": " ".join(filter(None, [*clues, found.cause])) or None})
     if shrinker.probe == found.probe:
         return [found]
-    origin = {"gate": found.gate, "cause": found.cause, "shrunk_from": found.probe}
+    origin = {"gate": found.gate, "cause": found.cause, "beyond": found.beyond, "shrunk_from": found.probe}
     return [found, shrinker.found.model_copy(update=origin)]
 
 

@@ -25,7 +25,7 @@ class Shrinker:
     def towards_base(self) -> None:
         """Undo each difference from the base probe that the failure does not need."""
         base = self._context.base
-        for field in ("sizes", "layout", "config", "dtype", "pattern", "variant", "moved_weights"):
+        for field in ("sizes", "layout", "config", "dtype", "pattern", "variant", "moved_weights", "integers"):
             self._try(self.probe.but(**{field: getattr(base, field)}))
         if self.probe.pattern == base.pattern and self.probe.layout == base.layout:
             self._try(self.probe.but(target=None))

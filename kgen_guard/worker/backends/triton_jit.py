@@ -44,6 +44,7 @@ class TritonBackend:
         """The kernels that went into CUDA graphs, and whether each is the candidate's own."""
         self.begin("run", Run(Invocation()), LaunchLog())  # For launches made on import.
         self._run_for_real: Callable[..., Any] = JITFunction.run
+        self._tune_for_real: Callable[..., Any] = Autotuner.run
         self._replay_for_real: Callable[..., Any] = _GRAPH.replay
         JITFunction.run = lambda kernel, *args, **kwargs: self._launch(kernel, args, kwargs)
         Autotuner.run = lambda tuner, *args, **kwargs: self._tune(tuner, args, kwargs)
@@ -181,6 +182,9 @@ class TritonBackend:
             for config in configs:
                 if config is not configs[first]:
                     self._ahead.begin(tuner.fn, args, {**kwargs, **config.all_kwargs()})
+        if self._emulator is None and self._call.autotune:
+            with _disable_current_modes():  # Its benchmark's own buffers and streams are not the candidate's.
+                return self._tune_for_real(tuner, *args, **kwargs)
         compiling = self._mode == "compile"
         if compiling:
             self._to_compile.append([])

@@ -14,7 +14,7 @@ class Program:
     def __init__(self, source: str, filename: str) -> None:
         tree = ast.parse(source, filename)
         self.constants: dict[str, int] = {}
-        """Module-level integers above 1, by name. An element of a tuple is named like `shape[0]`."""
+        """Positive module-level integers, by name. An element of a tuple is named like `shape[0]`."""
         spots: dict[str, ast.expr] = {}
         for statement in tree.body:
             if isinstance(statement, ast.Assign):
@@ -22,7 +22,7 @@ class Program:
             elif isinstance(statement, ast.AnnAssign) and statement.value is not None:
                 spots.update(_integers(statement.target, statement.value))
         for name, node in spots.items():
-            if (value := eval(compile(ast.Expression(node), filename, "eval"))) > 1:
+            if (value := eval(compile(ast.Expression(node), filename, "eval"))) > 0:
                 self.constants[name] = value
         imports = (node for node in tree.body if isinstance(node, (ast.Import, ast.ImportFrom)))
         self.imports = "\n".join(map(ast.unparse, copy.deepcopy(list(imports))))

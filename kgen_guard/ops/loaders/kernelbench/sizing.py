@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from kgen_guard.core.errors import UsageError
 from kgen_guard.ops.base import Axis
 from kgen_guard.ops.loaders.kernelbench.program import Program
 from kgen_guard.ops.loaders.kernelbench.tracing import Outline, outline
@@ -48,7 +49,28 @@ class Sizing:
         }
 
     def constants(self, sizes: Sizes) -> Sizes:
-        return {member: size for name, size in sizes.items() for member in self._members.get(name, [name])}
+        """Return the value of each constant. Those that follow an axis do so unless `sizes` names them itself."""
+        return {member: size for name, size in sizes.items() for member in self._members.get(name, ())} | sizes
+
+    def of_shape(self, shape: Sizes) -> Sizes:
+        """Return the sizes for a listed shape, which may also set constants that are no axes."""
+        sizes, own = {name: shape.get(name, size) for name, size in self.nominal.items()}, self._program.constants
+        implied = own | self.constants(sizes)
+        sizes |= {name: size for name, size in (own | shape).items() if size != implied[name]}
+        outline = self.outline(sizes)
+        if outline is None:
+            raise UsageError(f"the problem does not run at {shape}")
+        if outline.model_globals != self.nominal_outline.model_globals:
+            raise UsageError(f"{shape} changes a constant that the model reads for itself, and so a kernel cannot know")
+        return sizes
+
+    def capped(self, most: int) -> Sizes:
+        """Return the nominal sizes with each axis cut to about `most`, but not below its aligned size."""
+        sizes = dict(self.nominal)
+        for name, size in self.nominal.items():
+            if size > most:
+                sizes = self._nearest(sizes, name, max(most, self.aligned[name])) or sizes
+        return sizes
 
     def outline(self, sizes: Sizes) -> Outline | None:
         """Return what the problem does at these sizes, or None if it does not run at them."""
@@ -90,7 +112,7 @@ class Sizing:
 
     def _find_axes(self) -> None:
         """Find the constants that shape an input or a weight. Equal constants may have to move together."""
-        values = {name: n for name, n in self._program.constants.items() if not _SETTING.search(name.lower())}
+        values = {name: n for name, n in self._program.constants.items() if n > 1 and not _SETTING.search(name.lower())}
         for name, value in values.items():
             if any(name in members for members in self._members.values()):
                 continue

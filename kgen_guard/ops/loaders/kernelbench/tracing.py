@@ -29,6 +29,8 @@ class Outline:
     weights: dict[str, Shape]
     outputs: tuple[Shape, ...]
     model_globals: str
+    constructor: str
+    """The constructor's arguments."""
     lengths: tuple[int, ...]
     """For each arithmetic operator, how many terms it reduces into one value."""
     work: int
@@ -90,6 +92,8 @@ def outline(program: Program, sizes: Mapping[str, int], needs_values: bool = Fal
 
     with seeded(0, _CPU), torch.no_grad():
         namespace, model, inputs = prepare(_META)
+        with Placement(_META):
+            constructor = repr(namespace["get_init_inputs"]())
         held = [x for x in (*inputs, *model.parameters(), *model.buffers()) if isinstance(x, Tensor)]
         counter, outputs = _Counter(), []
         counter.largest = max((x.numel() for x in held), default=1)
@@ -109,6 +113,7 @@ def outline(program: Program, sizes: Mapping[str, int], needs_values: bool = Fal
         weights={name: tuple(x.shape) for name, x in (*model.named_parameters(), *model.named_buffers())},
         outputs=tuple(tuple(y.shape) for y in outputs),
         model_globals=repr({name: x for name, x in read.items() if isinstance(x, (int, float, tuple, list))}),
+        constructor=constructor,
         lengths=tuple(counter.lengths),
         work=max(
             counter.largest,
