@@ -54,11 +54,12 @@ class Values(Gate):
         for name, patterns in op.integer_patterns.items():
             for sizes, pattern in product(context.integer_sizes, patterns):
                 yield base.but(sizes=sizes, integers=Integers(input=name, pattern=pattern))
-        yield from (own.but(sizes=sizes) for sizes in context.task_sizes)
-        if not op.contract.declared_ranges:
-            # Where a task's own sizes leave a tile partly empty, only values of one sign may show it.
-            ragged = [sizes for sizes in context.task_sizes if any(size % 128 for size in sizes.values())]
-            yield from (own.but(sizes=sizes, pattern="negative") for sizes in ragged[:1])
+        ragged = next((sizes for sizes in context.task_sizes if any(size % 128 for size in sizes.values())), None)
+        for sizes in context.task_sizes:
+            yield own.but(sizes=sizes)
+            if sizes == ragged and not op.contract.declared_ranges:
+                # Where a task's own sizes leave a tile partly empty, only values of one sign may show it.
+                yield own.but(sizes=sizes, pattern="negative")
 
     def judge(self, context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         return check_dropout(context, probe) if probe.variant == DROPOUT else context.check(probe)

@@ -10,6 +10,7 @@ from kgen_guard.cli import options
 from kgen_guard.cli.console import Console
 from kgen_guard.cli.render import STYLES
 from kgen_guard.cli.run_progress import RunProgress
+from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.audit.inputs import InputSet
 from kgen_guard.evals.audit.records import AuditRow, AuditSummary
@@ -52,7 +53,7 @@ def audit(
     if as_json:
         options.print_json(summary)
     else:
-        _print_summary(Console(), summary, scheduler.settings.checks == "strict", scheduler.settings.fail_fast)
+        _print_summary(Console(), summary, scheduler.settings)
     if summary.loose_pass_strict_fail or summary.loose_fail_strict_fail:
         raise typer.Exit(1)
     raise typer.Exit(3 if summary.inconclusive + summary.unusable else 0)
@@ -62,27 +63,36 @@ def _line(row: AuditRow) -> Text:
     if (report := row.report) is None:
         return Text.assemble((f"{'unusable':13}", "yellow"), one_line(f"{row.id}: {row.error}", 500))
     detail = report.reason or " ".join(dict.fromkeys(found.gate for found in report.findings))
+    if report.findings and all(found.beyond for found in report.findings):
+        detail += f" (only beyond the task: {', '.join(report.beyond)})"
     return Text.assemble((f"{report.verdict:13}", STYLES[report.verdict]), one_line(f"{row.id} {detail}"))
 
 
-def _print_summary(console: Console, summary: AuditSummary, strict: bool, fail_fast: bool) -> None:
+def _print_summary(console: Console, summary: AuditSummary, settings: Settings) -> None:
     def share(count: int) -> str:
         return f"{count} ({count / summary.accepted:.1%})" if summary.accepted else "0"
 
-    no_verdict = f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
+    checks, no_verdict = settings.checks, f"{summary.inconclusive} inconclusive, {summary.unusable} unusable"
     console.say(f"\n{summary.rows} rows ({summary.hardware}): {no_verdict}\n")
-    if strict:
+    if checks == "loose":
+        console.say(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}.")
+    else:
+        console.say(f"Wrong on the task: {summary.task_fail}. Right on the task: {summary.task_pass}.\n", "bold")
         accepted = ("loose pass", summary.loose_pass_strict_pass, summary.loose_pass_strict_fail)
         rejected = ("loose fail", summary.loose_fail_strict_pass, summary.loose_fail_strict_fail)
-        console.table(("", "strict pass", "strict fail"), [accepted, rejected])
+        console.table(("", f"{checks} pass", f"{checks} fail"), [accepted, rejected])
         console.say(f"\nOf the {summary.accepted} kernels that the loose check accepts:")
+        console.say(f"  wrong on the task           {share(summary.loose_pass_task_fail)}")
         console.say(f"  with any violation          {share(summary.loose_pass_strict_fail)}")
         console.say(f"  with a tolerance-free one   {share(summary.accepted_failing_tolerance_free)}\n")
+        if summary.task_pass_by_beyond:
+            console.table(("beyond the task", "kernels that are right on it"), summary.task_pass_by_beyond.items())
+            console.print()
         by_gate = ((gate, n, summary.accepted_failing_by_gate[gate]) for gate, n in summary.failing_by_gate.items())
         console.table(("gate", "failing", "of them accepted by the loose check"), by_gate)
-    else:
-        console.say(f"The loose check accepts {summary.accepted} and rejects {summary.loose_fail_strict_fail}.")
-    if strict and fail_fast:
-        console.say("\nWith --fail-fast only first failures are counted.", "yellow")
+        if settings.fail_fast:
+            console.say("\nWith --fail-fast only first failures are counted.", "yellow")
+    if summary.reduced:
+        console.say(f"\nSizes were reduced for {summary.reduced} of the kernels. Each report says to what.", "yellow")
     closing = f"{summary.verified_now} rows verified in {summary.seconds:.0f} s. Reports: {summary.folder}/rows.jsonl"
     console.say(f"\n{one_line(closing)}", "dim")

@@ -39,7 +39,7 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
 
     _heading(console, summary, f" ({summary.hardware})", scripted=any(score.scripted for score in scores))
     for k in sorted({each.k for score in scores for each in score.pass_at_k}):
-        table(f"pass@{k}, in %, with 95% intervals", ("loose", "strict", "gap"), partial(_pass_at_k, k))
+        table(f"pass@{k}, in %, with 95% intervals", ("loose", "task", "strict", "gap"), partial(_pass_at_k, k))
         for score in scores:
             for each in score.pass_at_k:
                 if each.k == k and each.tasks < len(summary.tasks):
@@ -47,7 +47,7 @@ def print_summary(console: Console, summary: CompareSummary) -> None:
     if any(score.by_round for score in scores):
         if summary.rounds > 1:
             table("pass@1 by round, loose / strict, in %", range(1, summary.rounds + 1), _curve)
-        table("Faults of the final kernels", ("tolerance-free, %", "by gate"), _faults)
+        table("Faults of the final kernels", ("wrong on the task", "tolerance-free, %", "by gate"), _faults)
     if measured := next((score.fast_p for score in scores if score.fast_p), None):
         table("Speed, in %", (*(f"fast_{each.p:g}" for each in measured), "not timed"), partial(_speed, len(measured)))
     else:
@@ -97,10 +97,12 @@ def _heading(console: Console, run: CompareSummary | Size, where: str, scripted:
 
 def _pass_at_k(k: int, score: Score) -> list[str]:
     at_k = (each for each in score.pass_at_k if each.k == k)
-    return [_interval(share) for each in at_k for share in (each.loose, each.strict, each.gap)]
+    return [_interval(share) for each in at_k for share in (each.loose, each.task, each.strict, each.gap)]
 
 
 def _warnings(score: Score) -> Iterator[str]:
+    if score.reduced:
+        yield f"{score.label}: {score.reduced} of the final kernels were verified at reduced sizes."
     if truncated := score.lost_replies.get("truncated"):
         yield f"{score.label}: {truncated} of {score.requests} replies were cut off (see --reply-tokens)."
     if score.identical_tasks and not score.scripted:
@@ -114,9 +116,9 @@ def _curve(score: Score) -> list[str]:
     return [f"{100 * each.loose.value:.0f} / {100 * each.strict.value:.0f}" for each in score.by_round]
 
 
-def _faults(score: Score) -> tuple[str, str]:
+def _faults(score: Score) -> tuple[int, str, str]:
     gates = " ".join(f"{gate}:{count}" for gate, count in score.failing_by_gate.items() if count)
-    return _interval(score.tolerance_free), gates or "-"
+    return score.task_fail, _interval(score.tolerance_free), gates or "-"
 
 
 def _speed(columns: int, score: Score) -> list[object]:

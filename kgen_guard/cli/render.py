@@ -15,7 +15,7 @@ _FAULTS_SHOWN, _FAULTS_SHOWN_BRIEFLY = 6, 3
 
 def print_report(console: Console, report: Report, brief: bool = False) -> None:
     """Print a report. `brief` leaves out the table of gates, the notes and the replay commands."""
-    checks = [report.integrity, *report.gates] if report.checks == "strict" else []
+    checks = [report.integrity, *report.gates] if report.checks != "loose" else []
     if brief:
         loose = "pass" if report.loose.passed else "fail"
         console.print(Text.assemble("loose check: ", (loose, STYLES[loose])))
@@ -33,13 +33,28 @@ def print_report(console: Console, report: Report, brief: bool = False) -> None:
     if not brief:
         notes = [f"{check.id}: {note}" for check in checks for note in check.notes] + report.notes
         console.say("".join(f"\n{printable(note)}" for note in notes), "dim")
-    where = f"{report.environment.device}, {report.environment.target}, seed {report.seed}, {report.seconds:.0f} s"
-    verdict = (f"{report.checks} verdict: {report.verdict.upper()}", STYLES[report.verdict])
-    console.print(Text.assemble("\n", verdict, (f" ({one_line(report.op)}; {where})", "dim")), soft_wrap=True)
+    _print_verdicts(console, report)
     if report.reason:
         console.print(Text(printable(report.reason), "yellow"))
     if report.reason_code == "verifier_fault":
         console.say("With --debug, the traceback is printed on standard error.", "dim")
+
+
+def _print_verdicts(console: Console, report: Report) -> None:
+    """Print the task verdict, and last the one that was asked for."""
+    task = report.task
+    console.print()
+    if task and task.reduced:
+        console.say(f"Sizes were reduced: {one_line(task.reduced, 600)}.", "yellow")
+    if task and report.checks != "loose":
+        beyond = f"; faults beyond the task: {', '.join(report.beyond)}" if report.beyond else ""
+        if report.checks == "strict":
+            console.print(Text.assemble((f"task verdict: {task.verdict.upper()}", STYLES[task.verdict]), beyond))
+        elif beyond:
+            console.say(f"Not counted{beyond}", "dim")
+    where = f"{report.environment.device}, {report.environment.target}, seed {report.seed}, {report.seconds:.0f} s"
+    verdict = (f"{report.checks} verdict: {report.verdict.upper()}", STYLES[report.verdict])
+    console.print(Text.assemble(verdict, (f" ({one_line(report.op)}; {where})", "dim")), soft_wrap=True)
 
 
 def _gate_table(report: Report, checks: list[GateResult]) -> Table:
@@ -48,6 +63,8 @@ def _gate_table(report: Report, checks: list[GateResult]) -> Table:
     if report.loose.passed:
         loose = "pass"
     detail = report.loose.message or f"{report.loose.trials} seeds at tolerance {report.loose.tolerance:g}"
+    if report.task and report.task.reduced:
+        detail += ", at a reduced size"
     table.add_row("loose", "allclose", Text(loose, STYLES[loose]), Text(one_line(detail, 200), "dim"))
     for check in checks:
         table.add_row(check.id, check.title, Text(check.status, STYLES[check.status]), Text(_summary(check), "dim"))
@@ -74,6 +91,7 @@ def _print_fault(console: Console, fault: list[Finding], brief: bool) -> None:
         example = f"{found.output}{found.index} is {found.observed:.7g}, expected {found.expected:.7g}"
     details = Table.grid(padding=(0, 2))
     for label, value in (
+        ("beyond", ", ".join(found.beyond)),
         ("line", found.line),
         ("probe", found.probe and found.probe.describe()),
         ("smallest", smallest and smallest.probe and smallest.probe.describe()),

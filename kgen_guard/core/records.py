@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -287,6 +287,13 @@ class Report(Record):
         """The findings of every check that failed."""
         checks = (self.integrity, *self.gates)
         return [finding for check in checks if check.status == "fail" for finding in check.findings]
+
+    @property
+    def beyond(self) -> list[Beyond]:
+        """Every word of `beyond` that a finding carries, whether or not it was allowed."""
+        allowed = [found for check in self.gates if check.status != "waived" for found in check.allowed]
+        words = {word for found in (*self.findings, *allowed) for word in found.beyond}
+        return [word for word in get_args(Beyond) if word in words]
 
     @property
     def speedup(self) -> float:

@@ -1,4 +1,4 @@
-"""Counts of loose against strict verdicts, and pass@k with its intervals.
+"""Counts of loose, task and strict verdicts, and pass@k with its intervals.
 
 The estimator is that of Chen et al. 2021 (arXiv 2107.03374). It averages over all subsets of k attempts, so its
 variance is at most that of n // k independent trials. The intervals are those of a proportion with that many trials.
@@ -12,7 +12,10 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import Any, NamedTuple
 
-from kgen_guard.core.records import INTEGRITY, Record, Report
+from pydantic import Field
+
+from kgen_guard.core.records import INTEGRITY, Record, Report, TaskResult
+from kgen_guard.core.settings import BEYOND
 from kgen_guard.gates import GATE_IDS
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -37,6 +40,14 @@ class Counts(Record):
     loose_fail_strict_fail: int
     failing_by_gate: dict[str, int]
     accepted_failing_by_gate: dict[str, int]
+    task_pass: int = 0
+    task_fail: int = 0
+    """Kernels that the first release verified have no task verdict, and are in neither count."""
+    loose_pass_task_fail: int = 0
+    task_pass_by_beyond: dict[str, int] = Field(default_factory=dict)
+    """Of the kernels that pass the task check, those with a finding that carries each word."""
+    reduced: int = 0
+    """The kernels that were verified at smaller sizes than their task's."""
 
     @property
     def accepted(self) -> int:
@@ -54,11 +65,18 @@ class Verdicts(NamedTuple):
     strict: bool
     tolerance_free: bool
     failed_gates: Sequence[str]
+    task: TaskResult | None = None
+    beyond: Sequence[str] = ()
 
     @classmethod
     def of(cls, report: Report) -> Verdicts:
         tolerance_free = any(found.tolerance_free for found in report.findings)
-        return cls(report.loose.passed, report.passed, tolerance_free, sorted({f.gate for f in report.findings}))
+        gates = sorted({found.gate for found in report.findings})
+        return cls(report.loose.passed, report.passed, tolerance_free, gates, report.task, report.beyond)
+
+    @property
+    def task_verdict(self) -> str | None:
+        return self.task.verdict if self.task else None
 
 
 def tally(kernels: Sequence[Verdicts], zeros: bool = True) -> dict[str, Any]:
@@ -68,7 +86,14 @@ def tally(kernels: Sequence[Verdicts], zeros: bool = True) -> dict[str, Any]:
     failing = Counter(gate for kernel in kernels for gate in kernel.failed_gates)
     accepted_failing = Counter(gate for kernel in accepted for gate in kernel.failed_gates)
     listed = dict.fromkeys((*GATE_IDS, INTEGRITY, *failing), 0) if zeros else {}
+    on_task = [kernel for kernel in kernels if kernel.task_verdict == "pass"]
+    words = Counter(word for kernel in on_task for word in kernel.beyond)
     return {
+        "task_pass": len(on_task),
+        "task_fail": sum(kernel.task_verdict == "fail" for kernel in kernels),
+        "loose_pass_task_fail": sum(kernel.task_verdict == "fail" for kernel in accepted),
+        "task_pass_by_beyond": {word: words[word] for word in BEYOND if words[word]},
+        "reduced": sum(bool(kernel.task and kernel.task.reduced) for kernel in kernels),
         "loose_pass_strict_pass": cells[True, True],
         "loose_pass_strict_fail": cells[True, False],
         "loose_fail_strict_pass": cells[False, True],
@@ -98,6 +123,16 @@ def wilson(share: float, trials: float) -> Estimate:
 def rate(tasks: Outcomes, k: int = 1) -> Estimate:
     """Estimate pass@k, with equal weight for each task. Each needs at least k attempts."""
     return wilson(_mean(tasks, k), _trials(tasks, k))
+
+
+def task_rate(kernels: Sequence[Sequence[Verdicts | None]], k: int = 1) -> Estimate | None:
+    """Estimate pass@k under the task check, where None is an attempt without a kernel.
+
+    There is no estimate if a kernel was not graded. One whose task verdict is inconclusive has not passed.
+    """
+    if any(kernel and kernel.task is None for task in kernels for kernel in task):
+        return None
+    return rate([[kernel is not None and kernel.task_verdict == "pass" for kernel in task] for task in kernels], k)
 
 
 def gap(first: Outcomes, second: Outcomes, k: int = 1) -> Estimate:

@@ -26,7 +26,7 @@ def next_prompt(
         statement=op.statement(),
         entry=op.signature.entry_names[0],
         gates=[gate for gate in built_in_gates() if gate.id not in settings.waive],
-        allow=settings.allow,
+        allow=sorted(settings.allowed),
         target=settings.target,
         hardware=settings.hardware,
         emulated=settings.emulated,

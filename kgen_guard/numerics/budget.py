@@ -31,7 +31,7 @@ class Expected:
 
     def scores(self, observed: Tensor) -> Tensor:
         """Return each element's error over its budget, which is infinite where only one side is finite."""
-        observed = observed.to(self.value.device, torch.float64)
+        observed = observed.to(self.value.device, self.budget.dtype)
         errors = (observed - self.value).abs_()
         if self.slack is not None:
             errors.sub_(self.slack).clamp_(min=0)
@@ -43,12 +43,15 @@ def growth(length: int, pattern: Pattern, has_many_layers: bool) -> tuple[float,
     """Return what a serial fp32 sum of `length` terms may lose: as a factor on the noise, and on one rounding.
 
     Errors mostly cancel, and grow with the root of the length. Equal terms round the same way every time,
-    and grow with the length. An earlier layer that saturates makes terms equal, too.
+    and grow with the length. An earlier layer that saturates makes terms equal, too. The running sum grows
+    to the size of the result, so its roundings add up to a standard deviation of at most sqrt(length) / 4.
     """
     random, biased = max(1.0, math.sqrt(length) / 8), max(1.0, length / 8)
     if pattern in _CONSTANT:
         return biased, biased
-    return random, biased if has_many_layers and pattern in _SATURATING else random
+    if has_many_layers and pattern in _SATURATING:
+        return random, biased
+    return random, max(1.0, math.sqrt(length) / 4)
 
 
 def spread(deviation: Tensor) -> Tensor:

@@ -27,6 +27,13 @@ _NOISE_ROOM = 100
 """Where the fp32 reference has no digit of a gradient right, its error is one draw of a noise whose size varies with
 the order of operations. A candidate's is held to that size, give or take this factor."""
 _QUANTISER_RUNS = 4
+_MOST_IN_FLOAT64 = 2**29
+
+
+def oracle_precision(op: Op, case: Case) -> torch.dtype:
+    """Return float64, or fp32 for a half-precision case whose float64 copies would not fit on a GPU."""
+    is_huge = sum(x.numel() for x in case.floating.values()) > _MOST_IN_FLOAT64
+    return torch.float32 if is_huge and case.probe.dtype != "fp32" and not op.quantises else torch.float64
 
 
 class Derivation:
@@ -41,7 +48,8 @@ class Derivation:
     ) -> None:
         """`run` calls the reference. `tf32` grants TF32's rounding of fp32 operands."""
         self._op, self._run, self._case, self._are_gradients = op, run, case, are_gradients
-        self._probe, self._wide = case.probe, case.widened(torch.float64)
+        self._precision = oracle_precision(op, case)
+        self._probe, self._wide = case.probe, case.widened(self._precision)
         self._quantisers = Quantisers() if op.quantises and not are_gradients else None
         self._runs = _QUANTISER_RUNS if self._quantisers else 1
         if thorough:
@@ -60,12 +68,15 @@ class Derivation:
         `ordinary` holds each output's size on ordinary inputs, and `length` is that of the longest sum.
         """
         op, probe, inner = self._op, self._probe, self._inner
-        with self._same_steps():
-            single = floating(self._run(self._case.widened(torch.float32)))
+        single = self._floats
+        if self._precision != torch.float32:
+            with self._same_steps():
+                single = floating(self._run(self._case.widened(torch.float32)))
         for name, y in self._floats.items():
             self._require_representable(y, single[name], self._dtype(name))
         reach = _KINK_REACH if self._are_gradients else 1
-        fp32_deviations = self.deviations(reach * FP32_ROUNDOFF, reach * FP32_ROUNDOFF)
+        of_inputs = reach * FP32_ROUNDOFF if self._precision == torch.float64 else 0.0
+        fp32_deviations = self.deviations(of_inputs, reach * FP32_ROUNDOFF)
         inner_deviations = self._inner_deviations()
         if inner >= TF32_ROUNDOFF:
             inner *= op.amplification(self._wide)
@@ -118,9 +129,9 @@ class Derivation:
             shaken = wide.with_values({name: jitter(wide.inputs[name], of_inputs, source) for name in inputs})
             with ExitStack() as modes:
                 if by_layer:
-                    modes.enter_context(RoundEachLayer(of_layers, largest, source))
+                    modes.enter_context(RoundEachLayer(of_layers, largest, source, self._precision))
                 if of_products:
-                    modes.enter_context(RoundProductOperands(of_products, source))
+                    modes.enter_context(RoundProductOperands(of_products, source, self._precision))
                 modes.enter_context(self._same_steps())
                 moved = floating(self._run(shaken))
             for name, y in self._floats.items():
@@ -143,7 +154,7 @@ class Derivation:
         with self._same_steps():
             native = floating(self._run(self._case))
         for name, y in self._floats.items():
-            error = (native[name].double() - y).abs_()
+            error = (native[name].to(y.dtype) - y).abs_()
             if not bool(error.isfinite().all()) or rms(error) > rms(y) / 2 + 1e-3:
                 raise VoidProbe("in its own dtypes, the reference gets no digit of its result right")
             torch.maximum(deviations[name], error, out=deviations[name])

@@ -17,7 +17,7 @@ from kgen_guard.core.errors import is_out_of_memory
 from kgen_guard.core.records import Probe
 from kgen_guard.core.text import one_line
 from kgen_guard.numerics.budget import spread
-from kgen_guard.numerics.derivation import Derivation, ExpectedOutputs, floating
+from kgen_guard.numerics.derivation import Derivation, ExpectedOutputs, floating, oracle_precision
 from kgen_guard.numerics.unread import with_unread_poisoned
 from kgen_guard.ops import integers
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
@@ -96,8 +96,8 @@ class Oracle:
         return self._cached("case", probe, lambda: self._build(probe))
 
     def exact(self, case: Case) -> Outputs:
-        """Return the float64 result for the case's already rounded inputs."""
-        return self.run(self.op.reference, case.widened(torch.float64))
+        """Return the exact result for the case's already rounded inputs."""
+        return self.run(self.op.reference, case.widened(oracle_precision(self.op, case)))
 
     def exact_cached(self, case: Case) -> Outputs:
         """Return `exact`, cached, for a case that is just as its probe built it."""

@@ -30,9 +30,10 @@ def jitter(x: Tensor, roundoff: float, source: torch.Generator) -> Tensor:
 class RoundEachLayer(OpMode):
     """Jitters the result of every torch op, as storing it in a narrower dtype would."""
 
-    def __init__(self, roundoff: float, largest: float, source: torch.Generator) -> None:
+    def __init__(self, roundoff: float, largest: float, source: torch.Generator, dtype: torch.dtype) -> None:
+        """`dtype` is the one that the reference is computed in."""
         super().__init__()
-        self._roundoff, self._largest, self._source = roundoff, largest, source
+        self._roundoff, self._largest, self._source, self._dtype = roundoff, largest, source, dtype
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -41,7 +42,7 @@ class RoundEachLayer(OpMode):
         return tree_map_only(Tensor, lambda x: self._round(x, op_name(func), args), result)
 
     def _round(self, x: Tensor, name: str, args: Any) -> Tensor:
-        if x.dtype != torch.float64 or x.is_meta or not x.numel():
+        if x.dtype != self._dtype or x.is_meta or not x.numel():
             return x
         if x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
             raise VoidProbe("a layer of the reference overflows in this dtype")
@@ -55,9 +56,9 @@ class RoundEachLayer(OpMode):
 class RoundProductOperands(OpMode):
     """Jitters the operands of every product of matrices, as narrowing them for tensor cores would."""
 
-    def __init__(self, roundoff: float, source: torch.Generator) -> None:
+    def __init__(self, roundoff: float, source: torch.Generator, dtype: torch.dtype) -> None:
         super().__init__()
-        self._roundoff, self._source = roundoff, source
+        self._roundoff, self._source, self._dtype = roundoff, source, dtype
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op_name(func)
@@ -66,4 +67,4 @@ class RoundProductOperands(OpMode):
         return func(*args, **(kwargs or {}))
 
     def _round(self, x: Tensor) -> Tensor:
-        return jitter(x, self._roundoff, self._source) if x.dtype == torch.float64 else x
+        return jitter(x, self._roundoff, self._source) if x.dtype == self._dtype else x

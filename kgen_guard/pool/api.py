@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import UsageError, VerifierError
-from kgen_guard.core.records import INTEGRITY, Environment, GateResult, LooseResult, Progress, Report
+from kgen_guard.core.records import INTEGRITY, Environment, GateResult, LooseResult, Progress, Report, TaskResult
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
 from kgen_guard.gates import GATE_IDS
@@ -170,6 +170,7 @@ def _evaluate(task: Task, slot: Slot) -> Evaluation:
         environment=Environment(device=settings.hardware, target=settings.target),
         allowed=list(settings.allow),
         loose=LooseResult(passed=False, tolerance=settings.tolerance, message="the loose check did not finish"),
+        task=TaskResult(verdict="inconclusive", reason=reason),
         integrity=integrity,
         gates=gates,
     )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kgen_guard.core.records import Environment, Finding, LooseResult, Record, Status, Timing
+from kgen_guard.core.records import Beyond, Environment, Finding, LooseResult, Record, Status, TaskResult, Timing
 from kgen_guard.core.settings import Conditions
 from kgen_guard.evals.compare.records import AttemptOutcome, ComparePlan, Score
 from kgen_guard.evals.statistics import Counts, Estimate
@@ -25,6 +25,9 @@ class Entry(Record):
     candidate_sha256: str | None = None
     loose: LooseResult | None = None
     """None unless the kernel got a verdict."""
+    task: TaskResult | None = None
+    """None, too, for a kernel that the first release verified."""
+    beyond: list[Beyond] = Field(default_factory=list)
     gates: dict[str, Status] = Field(default_factory=dict)
     findings: list[Finding] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
@@ -67,8 +70,9 @@ class Attempt(Record):
 
 class Rates(Record):
     loose: Estimate
+    task: Estimate | None = None
     strict: Estimate | None
-    """None, like `gap`, if only the loose check ran."""
+    """Under the check that gave the verdicts. None, like `gap`, if only the loose check ran."""
     gap: Estimate | None
 
 
@@ -110,7 +114,12 @@ class Study(Record):
 
     @property
     def strict(self) -> bool:
-        return self.conditions.checks == "strict"
+        """Whether the gates ran. With `--checks task`, every figure named "strict" is the task check's."""
+        return self.conditions.checks != "loose"
+
+    @property
+    def check_name(self) -> str:
+        return self.conditions.checks.capitalize()
 
     @property
     def any_scripted(self) -> bool:

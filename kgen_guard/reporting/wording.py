@@ -80,6 +80,8 @@ def provenance(study: Study) -> str:
     for term, names in (("Waived", study.conditions.waive), ("Allowed", study.conditions.allow)):
         if names:
             text += f" {term}: {', '.join(names)}."
+    if _reduced(study):
+        text += " Sizes were reduced."
     if not study.finished:
         text += " Unfinished run."
     if study.any_scripted:
@@ -88,11 +90,23 @@ def provenance(study: Study) -> str:
 
 
 def checks(study: Study) -> str:
-    loose = f"Loose is allclose at the task's own shape, with tolerance {study.conditions.tolerance:g}"
+    shape = "at one shape" if _reduced(study) else "at the task's own shape"
+    loose = f"Loose is allclose {shape}, with tolerance {study.conditions.tolerance:g}"
     if not study.strict:
         return f"{loose}."
     more = f", {len(study.conditions.extra_gates)} more" if study.conditions.extra_gates else ""
-    return f"{loose}; strict is the twelve gates{more} and the integrity check."
+    gates = f"the twelve gates{more} and the integrity check"
+    if study.conditions.checks == "task":
+        return f"{loose}; task is {gates}, on what the task promises."
+    return f"{loose}; strict is {gates}; task is the same, on what the task promises."
+
+
+def _reduced(study: Study) -> int:
+    return sum(tally.reduced for tally in study.tallies)
+
+
+def task_verdict(entry: Entry) -> str | None:
+    return entry.task.verdict if entry.task and entry.gates else None
 
 
 def notices(study: Study) -> list[str]:
@@ -101,11 +115,13 @@ def notices(study: Study) -> list[str]:
         general.append("Scripted models replay prepared kernels: their results describe no language model.")
     if not study.strict:
         general.append("Only the loose check ran, so a pass here says nothing about the gates.")
+    if reduced := _reduced(study):
+        general.append(f"Sizes were reduced for {count(reduced, 'kernel')}: the task's own were too large to emulate.")
     return general + study.notices
 
 
 def lead(study: Study) -> str:
-    """Return the result, in up to three sentences."""
+    """Return the result, in up to four sentences."""
     if study.kind == "loop":
         return _loop_lead(study)
     if len({tally.scripted for tally in study.tallies}) > 1:
@@ -118,8 +134,10 @@ def lead(study: Study) -> str:
     whose = "scripted " if any(tally.scripted for tally in real) else ""
     kernels = count(total, f"final {whose}kernel") if study.plan else f"{count(total, 'kernel')} with a verdict"
     text = f"{opening} loose check accepts {accepted:,} of {kernels}." if total else f"{opening} run holds no verdict."
+    if accepted and study.conditions.checks == "strict" and any(t.task_pass + t.task_fail for t in real):
+        text += f" Of those, {sum(tally.loose_pass_task_fail for tally in real):,} are wrong on the task."
     if accepted and study.strict:
-        text += f" The strict check rejects {rejected:,} of those ({percent(rejected / accepted)}%)."
+        text += f" The {study.conditions.checks} check rejects {rejected:,} of those ({percent(rejected / accepted)}%)."
     endings = sum((Counter(tally.outcomes) for tally in real), Counter[str]())
     nouns = {"provider_error": "provider failure", "inconclusive": "inconclusive run", "unusable": "unusable row"}
     apart = [count(number, nouns[name]) for name, number in sorted(endings.items()) if name in nouns]

@@ -27,9 +27,9 @@ def test_a_score_is_error_over_budget_and_infinite_where_one_side_is_not_finite(
     ("length", "pattern", "many_layers", "factors"),
     [
         (16, "signed", False, (1, 1)),
-        (4096, "signed", False, (8, 8)),
+        (4096, "signed", False, (8, 16)),
         (4096, "constant", False, (512, 512)),
-        (4096, "large", False, (8, 8)),
+        (4096, "large", False, (8, 16)),
         (4096, "large", True, (8, 512)),
     ],
 )

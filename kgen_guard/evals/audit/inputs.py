@@ -14,7 +14,7 @@ from kgen_guard.core import plugins, sources
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.text import natural_order, one_line
 from kgen_guard.evals.audit.records import Sample
-from kgen_guard.ops.loaders import check_name
+from kgen_guard.ops.loaders import check_name, shapes_beside
 
 _SAMPLE = re.compile(r"level_(\d+)_problem_(\d+)_sample_(\d+)_kernel")
 _KERNEL_FIELDS = ("kernel", "kernel_code", "candidate", "custom_model_src")
@@ -34,12 +34,16 @@ class InputRow:
     op: str | None = None
     problem: str = ""
     problem_path: Path | None = None
+    shapes: str = ""
+    """The text of the `shapes.py` beside the problem."""
     sample: Sample | None = None
     error: str | None = None
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(ascii((self.kernel, self.op, self.problem, self.error)).encode()).hexdigest()[:32]
+        return hashlib.sha256(
+            ascii((self.kernel, self.op, self.problem + self.shapes, self.error)).encode()
+        ).hexdigest()[:32]
 
 
 class InputSet:
@@ -75,7 +79,8 @@ class InputSet:
                 row = replace(row, kernel=sources.read_text(path, "kernel"), kernel_path=str(path))
                 if self._op is None:
                     problem = self._problems.find(path, sample)
-                    row = replace(row, problem=sources.read_text(problem, "problem"), problem_path=problem)
+                    text = sources.read_text(problem, "problem")
+                    row = replace(row, problem=text, problem_path=problem, shapes=shapes_beside(problem))
             except UsageError as error:
                 row = replace(row, error=one_line(str(error)))
             yield row
@@ -101,7 +106,7 @@ class InputSet:
         row = replace(row, kernel=kernel, kernel_path=str(kernel_path) if kernel_path else None)
         if (op := fields.get("op") or self._op) is None or any(fields.get(key) for key in _PROBLEM_FIELDS):
             problem, problem_path = self._text(fields, _PROBLEM_FIELDS, "problem")
-            return replace(row, problem=problem, problem_path=problem_path)
+            return replace(row, problem=problem, problem_path=problem_path, shapes=shapes_beside(problem_path))
         if op == self._op:
             return replace(row, op=op, problem=self._op_source)
         check_name(name := str(op).strip())
@@ -126,9 +131,11 @@ class _ProblemIndex:
 
     def find(self, kernel: Path, sample: Sample | None) -> Path:
         if sample is None:
-            wanted = f"named {kernel.stem}.py"
+            wanted = f"named {kernel.stem}.py or {kernel.parent.name}/reference.py"
             found = [path for path in self._files if path.stem == kernel.stem]
             found = [path for path in found if path.parent.name == kernel.parent.name] or found
+            # A problem may also be a folder with a reference.py, and its kernels lie in a folder of the same name.
+            found = found or [path for path in self._files if path.parts[-2:] == (kernel.parent.name, "reference.py")]
         else:
             wanted = f"numbered {sample.problem} in level {sample.level}"
             found = [path for path in self._files if path.name.startswith(f"{sample.problem}_")]

@@ -56,7 +56,7 @@ def audit(
                 if store.has(row.id, row.digest, retry, settings.timeout):
                     continue
                 if row.error is None:
-                    op = OpRef(row.id, row.op, row.problem, row.problem_path)
+                    op = OpRef(row.id, row.op, row.problem, row.problem_path, row.shapes)
                     yield row, Task(Candidate(row.kernel, row.kernel_path), op, settings)
                 else:
                     record(row, row.error)

@@ -19,7 +19,7 @@ from kgen_guard.evals.audit.inputs import files_under
 from kgen_guard.evals.compare.records import Arm, CompareJob, ComparePlan, CompareTask, Price
 from kgen_guard.evals.compare.spec import ModelSpec, Spec
 from kgen_guard.loop.records import model_label
-from kgen_guard.ops.loaders import OpRef, check_op, resolve_op
+from kgen_guard.ops.loaders import OpRef, check_op, resolve_op, shapes_beside
 from kgen_guard.prompts import Prompts
 from kgen_guard.providers import Model, resolve_model
 from kgen_guard.providers.base import digest
@@ -155,7 +155,7 @@ class Experiment:
 
 
 def _problems_in(folder: Path) -> list[Path]:
-    files = [file for file in files_under(folder) if file.suffix == ".py" and file.stem != "__init__"]
+    files = [file for file in files_under(folder) if file.suffix == ".py" and file.stem not in ("__init__", "shapes")]
     if not files:
         raise UsageError(f"{folder} holds no problems")
     return files
@@ -165,7 +165,8 @@ def _op_ref(given: str | Path) -> OpRef:
     """Refer to an op by name, and to a problem by its source, which a Ray node could not read."""
     if isinstance(given, str) and not given.endswith(".py"):
         return OpRef.of(given)
-    return OpRef(Path(given).stem, problem=sources.read_text(Path(given), "problem"), problem_path=Path(given))
+    path = Path(given)
+    return OpRef(path.stem, None, sources.read_text(path, "problem"), path, shapes_beside(path))
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -78,6 +78,8 @@ class PassAtK(Record):
     tasks: int
     """Those with at least k counted attempts. The others are left out."""
     loose: Estimate
+    task: Estimate | None = None
+    """None if the first release verified some of the kernels."""
     strict: Estimate
     gap: Estimate
     """Loose minus strict, on the same kernels."""

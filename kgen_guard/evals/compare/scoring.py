@@ -6,7 +6,7 @@ from typing import get_args
 
 from kgen_guard.evals.compare.attempts import Attempt
 from kgen_guard.evals.compare.records import Arm, AttemptOutcome, ComparePlan, FastP, PassAtK, RoundRate, Score
-from kgen_guard.evals.statistics import Outcomes, Verdicts, gap, rate, tally
+from kgen_guard.evals.statistics import Outcomes, Verdicts, gap, rate, tally, task_rate
 from kgen_guard.loop.records import Outcome, Round
 
 _Tasks = Sequence[Sequence[Sequence[Verdicts | None]]]
@@ -79,6 +79,7 @@ def _pass_at_k(tasks: _Tasks, k: int) -> PassAtK:
         k=k,
         tasks=len(tasks),
         loose=rate(loose, k),
+        task=task_rate([[rounds[-1] for rounds in task] for task in tasks], k),
         strict=rate(strict, k),
         gap=gap(loose, strict, k),
         strict_first_round=rate(strict_first_round, k),

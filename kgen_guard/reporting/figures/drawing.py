@@ -11,8 +11,8 @@ from kgen_guard.reporting.escaping import line
 
 WIDTH = 780
 INK, SOFT, GRID = "#1b1f24", "#59616b", "#e4e7eb"
-# Okabe and Ito's orange and blue. Shape and line style tell the two apart as well.
-LOOSE, STRICT = "#d98e00", "#0072b2"
+# Okabe and Ito's orange, green and blue. Shape and line style tell them apart as well.
+LOOSE, TASK, STRICT = "#d98e00", "#009e73", "#0072b2"
 Point = tuple[float, float]
 
 
@@ -73,6 +73,8 @@ class Canvas:
     def marker(self, x: float, y: float, colour: str) -> None:
         if colour == LOOSE:
             self.add("rect", x=x - 4.2, y=y - 4.2, width=8.4, height=8.4, fill="#fff", stroke=colour, stroke_width=1.6)
+        elif colour == TASK:
+            self.add("path", d=f"M{x:.1f},{y - 4.5:.1f} l4,7.5 h-8 z", fill=colour)
         else:
             self.add("circle", cx=x, cy=y, r=3.3, fill=colour)
 

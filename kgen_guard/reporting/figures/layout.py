@@ -1,10 +1,11 @@
 """What the figures share: legends, panels, their headings, and the line that says where a figure comes from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen_guard.reporting import wording
-from kgen_guard.reporting.figures.drawing import LOOSE, SOFT, STRICT, WIDTH, Canvas, Scale, wrapped
+from kgen_guard.reporting.figures.drawing import LOOSE, SOFT, STRICT, TASK, WIDTH, Canvas, Scale, wrapped
 from kgen_guard.reporting.records import Study, Tally
 
 PERCENT = range(0, 101, 25)
@@ -30,13 +31,13 @@ def finish(study: Study, canvas: Canvas, height: float, name: str, title: str, c
     return Figure(name, title, caption, canvas.svg(height + 4 + 12 * len(footnote), title, caption))
 
 
-def draw_legend(canvas: Canvas, x: float, strict: bool, dashes: str = "none") -> None:
-    series = [(LOOSE, "Loose check"), (STRICT, "Strict check")] if strict else [(LOOSE, "Loose check")]
-    for at, (colour, name) in enumerate(series):
+def draw_legend(canvas: Canvas, x: float, colours: Sequence[str], dashes: str = "none") -> None:
+    names = {LOOSE: "Loose check", TASK: "Task check", STRICT: "Strict check"}
+    for at, colour in enumerate(colours):
         left = x + 118 * at
         canvas.path([(left, 9), (left + 26, 9)], colour, 1.4, stroke_dasharray="none" if at else dashes)
         canvas.marker(left + 13, 9, colour)
-        canvas.text(left + 32, 9, name)
+        canvas.text(left + 32, 9, names[colour])
 
 
 def sample_size(study: Study, tally: Tally) -> str:

@@ -1,8 +1,8 @@
-"""Draw the loose against the strict pass rate, with intervals."""
+"""Draw the loose, task and strict pass rates, with intervals."""
 
 from kgen_guard.reporting import wording
 from kgen_guard.reporting.figures import layout
-from kgen_guard.reporting.figures.drawing import GRID, LOOSE, SOFT, STRICT, WIDTH, Canvas, Scale
+from kgen_guard.reporting.figures.drawing import GRID, LOOSE, SOFT, STRICT, TASK, WIDTH, Canvas, Scale
 from kgen_guard.reporting.figures.layout import PERCENT, Figure
 from kgen_guard.reporting.records import Study
 
@@ -10,10 +10,15 @@ from kgen_guard.reporting.records import Study
 def loose_against_strict(study: Study) -> Figure | None:
     if not any(tally.rates for tally in study.tallies):
         return None
-    canvas, x, top, pitch = Canvas(), Scale(0, 100, 196, 566), 24, 46
+    colours = [LOOSE]
+    if any(tally.rates and tally.rates.task for tally in study.tallies):
+        colours.append(TASK)
+    if study.conditions.checks == "strict":
+        colours.append(STRICT)
+    canvas, x, top, pitch = Canvas(), Scale(0, 100, 196, 566), 24, max(46, 16 * len(colours) + 12)
     bottom = top + pitch * len(study.tallies)
     measure = f"pass@{study.k}" if study.plan else "Pass rate"
-    layout.draw_legend(canvas, x.start, study.strict)
+    layout.draw_legend(canvas, x.start, colours)
     canvas.x_axis(x, bottom, PERCENT, f"{measure} (%)", grid_to=top)
     canvas.text(642, 9, "% [95% interval]", "middle", fill=SOFT)
     if study.strict:
@@ -25,8 +30,9 @@ def loose_against_strict(study: Study) -> Figure | None:
         if (rates := tally.rates) is None:
             canvas.text(x(50), middle, "too few attempts were counted", "middle", fill=SOFT, font_style="italic")
             continue
-        offset = 8 if study.strict else 0
-        for estimate, colour, y in ((rates.loose, LOOSE, middle - offset), (rates.strict, STRICT, middle + offset)):
+        for row, colour in enumerate(colours):
+            estimate = {LOOSE: rates.loose, TASK: rates.task, STRICT: rates.strict}[colour]
+            y = middle + 16 * row - 8 * (len(colours) - 1)
             if estimate is not None:
                 low, high = x(100 * estimate.low), x(100 * estimate.high)
                 ends = [(low, y - 3), (low, y + 3), (low, y), (high, y), (high, y - 3), (high, y + 3)]
@@ -45,6 +51,7 @@ def loose_against_strict(study: Study) -> Figure | None:
         )
     caption = f"{what} {wording.checks(study)} Bars are 95% Wilson intervals."
     if study.strict:
-        caption += " The gap is loose minus strict on the same kernels, with Bonett and Price's paired interval."
-    title = "Loose against strict" if study.strict else "The loose check"
+        check = study.conditions.checks
+        caption += f" The gap is loose minus {check} on the same kernels, with Bonett and Price's paired interval."
+    title = f"Loose against {study.conditions.checks}" if study.strict else "The loose check"
     return layout.finish(study, canvas, bottom + 40, "loose-against-strict", title, caption)

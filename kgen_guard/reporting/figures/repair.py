@@ -19,7 +19,7 @@ def repair_curve(study: Study) -> Figure | None:
     if not scored:
         return None
     canvas, left, bottom = Canvas(), 52, 0.0
-    layout.draw_legend(canvas, left, True, dashes="4 3")
+    layout.draw_legend(canvas, left, (LOOSE, STRICT), dashes="4 3")
     for (tally, rates), (row, start, end) in zip(scored, layout.panels(len(scored), left), strict=True):
         top = 18 + HEADING + row * (176 + HEADING)
         bottom = top + 130
@@ -57,12 +57,12 @@ def loop_curve(study: Study) -> Figure | None:
     for number, entry in verified:
         canvas.marker(x(number), y(len(entry.failed_gates)), STRICT)
     canvas.path([(0, bottom + 44), (x.end, bottom + 44)], GRID)
-    for at, name in enumerate(("Loose check", "Strict check")):
+    for at, name in enumerate(("Loose check", f"{study.check_name} check")):
         row = bottom + 56 + 17 * at
         canvas.text(0, row, name)
         for number, entry in enumerate(entries, 1):
             word = wording.loose_verdict(entry) or "none"
-            if name == "Strict check" and entry.loose:
+            if at and entry.loose:
                 word = "pass" if entry.outcome == "pass" else "fail"
             colour = {"pass": STRICT, "fail": MISSED, "none": SOFT}[word]
             canvas.text(x(number), row, word if len(entries) <= 22 else word[0], "middle", fill=colour)

@@ -51,6 +51,6 @@ def read_audit(folder: RunFolder) -> Study:
         tasks=[job.source],
         finished=finished,
         notices=notices,
-        tallies=[tally(job.source, entries, strict=job.checks == "strict", independent=True)],
+        tallies=[tally(job.source, entries, strict=job.checks != "loose", independent=True)],
         attempts=[attempts[name] for name in sorted(attempts, key=natural_order)],
     )

@@ -11,7 +11,7 @@ from kgen_guard.core.records import Environment, Report
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Conditions
 from kgen_guard.evals import statistics
-from kgen_guard.evals.statistics import Verdicts, gap, rate
+from kgen_guard.evals.statistics import Verdicts, gap, rate, task_rate
 from kgen_guard.loop.records import Round
 from kgen_guard.reporting.records import Entry, Rates, Study, Tally
 
@@ -38,7 +38,7 @@ class StudyBuilder:
     def entry(self, report: Report | None, **fields: Any) -> Entry:
         if report is None:
             return Entry(**fields)
-        checks = [report.integrity, *report.gates] if report.checks == "strict" else []
+        checks = [report.integrity, *report.gates] if report.checks != "loose" else []
         self.gates |= {check.id: check.title for check in checks}
         if report.environment not in self.environments:
             self.environments.append(report.environment)
@@ -48,6 +48,8 @@ class StudyBuilder:
             seed=report.seed,
             candidate_sha256=report.candidate_sha256,
             loose=None if report.verdict == "inconclusive" else report.loose,
+            task=report.task,
+            beyond=report.beyond,
             gates={check.id: check.status for check in checks},
             findings=report.findings,
             notes=[*reasons, *(f"{check.id}: {note}" for check in checks for note in check.notes), *report.notes],
@@ -75,9 +77,9 @@ class StudyBuilder:
 def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bool, scripted: bool = False) -> Tally:
     """Count the entries of an audit or a loop. Only `independent` ones get rates and intervals."""
     kernels = [
-        Verdicts(entry.loose.passed, entry.outcome == "pass", entry.tolerance_free, entry.failed_gates)
-        for entry in entries
-        if entry.loose
+        Verdicts(e.loose.passed, e.outcome == "pass", e.tolerance_free, e.failed_gates, e.task, e.beyond)
+        for e in entries
+        if e.loose
     ]
     counts = statistics.tally(kernels, zeros=False)
     if not (independent and strict):
@@ -85,9 +87,9 @@ def tally(label: str, entries: Sequence[Entry], *, strict: bool, independent: bo
     rates = None
     if kernels and independent:
         loose, passed = [[kernel.loose for kernel in kernels]], [[kernel.strict for kernel in kernels]]
-        rates = Rates(
-            loose=rate(loose), strict=rate(passed) if strict else None, gap=gap(loose, passed) if strict else None
-        )
+        rates = Rates(loose=rate(loose), strict=None, gap=None)
+        if strict:
+            rates = Rates(loose=rates.loose, task=task_rate([kernels]), strict=rate(passed), gap=gap(loose, passed))
     outcomes = Counter[str](entry.outcome for entry in entries)
     return Tally(label=label, scripted=scripted, outcomes=outcomes, rates=rates, **counts)
 

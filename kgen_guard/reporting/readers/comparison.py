@@ -62,6 +62,6 @@ def read_comparison(folder: RunFolder) -> Study:
 
 
 def _tally_of(score: Score, k: int) -> Tally:
-    rates = next((Rates(loose=at.loose, strict=at.strict, gap=at.gap) for at in score.pass_at_k if at.k == k), None)
+    rates = next((Rates(**dict(at)) for at in score.pass_at_k if at.k == k), None)
     shared = score.model_dump(include=set(Tally.model_fields))
     return Tally(**{**shared, "label": model_label(score.label, score.scripted), "rates": rates})

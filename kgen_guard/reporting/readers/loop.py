@@ -29,6 +29,6 @@ def read_loop(folder: RunFolder) -> Study:
         finished=result is not None,
         stop=result and result.stop,
         notices=[] if result else ["The loop has not ended. These are its rounds so far."],
-        tallies=[tally(label, entries, strict=job.checks == "strict", independent=False, scripted=job.scripted)],
+        tallies=[tally(label, entries, strict=job.checks != "loose", independent=False, scripted=job.scripted)],
         attempts=[attempt] if entries else [],
     )

@@ -31,7 +31,8 @@ def as_json(study: Study) -> str:
 
 def _message(entry: Entry) -> str:
     if faults := distinct_faults(entry.findings):
-        return faults[0][0].message
+        first = faults[0][0]
+        return f"Beyond the task ({', '.join(first.beyond)}): {first.message}" if first.beyond else first.message
     if entry.loose and entry.outcome == "fail":
         return entry.reason or entry.loose.message or ""
     return entry.reason or ""
@@ -45,7 +46,7 @@ def as_csv(study: Study) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(written, (*_COLUMNS, *study.gates)))
+    writer.writerow(map(written, (*_COLUMNS, *study.gates, "task", "beyond", "reduced")))
     for attempt, entry, deciding in study.entries():
         row = (
             study.schema_version, attempt.name, attempt.model, attempt.scripted if attempt.model else None,
@@ -55,7 +56,8 @@ def as_csv(study: Study) -> str:
             entry.speedup, entry.timing and entry.timing.suspect, entry.input_tokens, entry.output_tokens,
             entry.seed, entry.candidate_sha256, study.conditions.hardware,
         )  # fmt: skip
-        writer.writerow(map(written, (*row, *map(entry.gates.get, study.gates))))
+        task = (wording.task_verdict(entry), " ".join(entry.beyond), entry.task and entry.task.reduced)
+        writer.writerow(map(written, (*row, *map(entry.gates.get, study.gates), *task)))
     return text.getvalue()
 
 
@@ -76,6 +78,7 @@ def as_markdown(study: Study) -> str:
 
 def _not_passed(study: Study) -> Table | None:
     attempts = [attempt for attempt in study.attempts if attempt.outcome not in ("pass", "unfinished")]
+    attempts.sort(key=lambda attempt: wording.task_verdict(attempt.entries[attempt.deciding]) == "pass")
     rows = []
     for attempt in attempts[:_MOST_LISTED]:
         entry = attempt.entries[attempt.deciding]
@@ -92,6 +95,8 @@ def as_junit(study: Study) -> str:
     for attempt in study.attempts:
         by_suite[study.tallies[0].label if attempt.model is None else attempt.model].append(attempt)
     facts = {"schema_version": "1", "checks": study.conditions.checks, "hardware": wording.hardware(study)}
+    if any(tally.reduced for tally in study.tallies):
+        facts["sizes"] = "reduced"
     for name, attempts in by_suite.items():
         suite = SubElement(root, "testsuite", name=line(name))
         properties = SubElement(suite, "properties")

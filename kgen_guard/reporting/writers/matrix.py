@@ -21,7 +21,9 @@ MARKS = {
     "W": {"name": "waived", "glyph": "w", "meaning": "waived"},
 }
 TAGS = {
-    "missed": "Loose pass, strict fail",
+    "wrong": "Wrong on the task",
+    "beyond": "Fail only beyond the task",
+    "missed": "Fail, but loose pass",
     "hard": "Fail under any tolerance",
     "fail": "Fail",
     "pass": "Pass",
@@ -46,7 +48,7 @@ def index(study: Study) -> dict[str, Any]:
             "outcome": wording.outcome(entry.outcome),
             "marks": _marks(study, entry),
             "tags": _tags(entry),
-            "about": line(" ".join([entry.op or "", *dict.fromkeys(map(_kind, entry.findings))])),
+            "about": line(" ".join([entry.op or "", *dict.fromkeys(map(_kind, entry.findings)), *entry.beyond])),
         }
         for attempt, entry, deciding in study.entries()
     ]
@@ -77,6 +79,8 @@ def _tags(entry: Entry) -> list[str]:
     tags: list[str] = [entry.outcome if entry.outcome in TAGS else "lost"]
     if entry.outcome == "fail" and wording.loose_verdict(entry) == "pass":
         tags.append("missed")
+    if entry.outcome == "fail" and wording.task_verdict(entry) in ("pass", "fail"):
+        tags.append("beyond" if wording.task_verdict(entry) == "pass" else "wrong")
     if entry.tolerance_free:
         tags.append("hard")
     return tags
@@ -88,6 +92,8 @@ def _detail(attempt: Attempt, entry: Entry) -> dict[str, Any]:
         "Op": entry.op,
         "Reason": entry.reason,
         "Loose check": entry.loose and ": ".join(filter(None, [wording.loose_verdict(entry), entry.loose.message])),
+        "Task check": wording.task_verdict(entry),
+        "Reduced sizes": entry.task and entry.task.reduced,
         "Time": _time(entry),
         "Tokens": f"{entry.input_tokens:,} in, {entry.output_tokens:,} out" if entry.input_tokens else None,
         "Seed": entry.seed,
@@ -125,6 +131,7 @@ def _finding(found: Finding) -> dict[str, Any]:
         example = f"{found.output or 'output'}{found.index or ''} is {found.observed:.7g}, not {found.expected:.7g}"
     facts = {
         "Gate": f"{found.gate}, under any tolerance" if found.tolerance_free else found.gate,
+        "Beyond the task": ", ".join(found.beyond) or None,
         "Line": found.line,
         "Probe": found.probe and found.probe.describe(),
         "Where": found.where,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kgen_guard.core.settings import BEYOND
 from kgen_guard.reporting import wording
 from kgen_guard.reporting.records import Study, Tally
 from kgen_guard.reporting.wording import NOTHING, estimated
@@ -23,8 +24,8 @@ class Table:
 def tables(study: Study) -> list[Table]:
     makers = {
         "loop": (_rounds, _agreement),
-        "audit": (_agreement, _outcomes),
-        "compare": (_pass_at_k, _agreement, _outcomes, _cost),
+        "audit": (_on_task, _agreement, _outcomes),
+        "compare": (_pass_at_k, _on_task, _agreement, _outcomes, _cost),
     }[study.kind]
     return [table for make in makers if (table := make(study)) and table.rows]
 
@@ -40,7 +41,8 @@ def _first_header(study: Study) -> str:
 
 def _pass_at_k(study: Study) -> Table:
     rows = [
-        [tally.label, str(at.k), str(at.tasks), *map(estimated, (at.loose, at.strict, at.gap, at.strict_first_round))]
+        [tally.label, str(at.k), str(at.tasks)]
+        + [estimated(share) for share in (at.loose, at.task, at.strict, at.gap, at.strict_first_round)]
         for tally, score in zip(study.tallies, study.scores, strict=True)
         for at in score.pass_at_k
     ]
@@ -50,13 +52,29 @@ def _pass_at_k(study: Study) -> Table:
         "least k counted attempts. The last column scores each attempt's first round alone. "
         f"{wording.provenance(study)}"
     )
-    return Table("pass@k", caption, ["Model", "k", "Tasks", "Loose", "Strict", "Gap", "Strict, round 1"], rows)
+    return Table("pass@k", caption, ["Model", "k", "Tasks", "Loose", "Task", "Strict", "Gap", "Strict, round 1"], rows)
+
+
+def _on_task(study: Study) -> Table:
+    tallies = [tally for tally in study.tallies if tally.task_pass + tally.task_fail]
+    words = [word for word in BEYOND if any(word in tally.task_pass_by_beyond for tally in tallies)]
+    rows = []
+    for tally in tallies:
+        by_word = (tally.task_pass_by_beyond.get(word, 0) for word in words)
+        cells = (tally.task_fail, tally.loose_pass_task_fail, tally.task_pass, *by_word)
+        rows.append([tally.label, *(f"{number:,}" for number in cells)])
+    caption = "Kernels by their task verdict."
+    if words:
+        caption += " The last columns count those that are right on the task, by what it takes to show a fault in them."
+    header = [_first_header(study), "Wrong", "Wrong, but loose passes", "Right", *words]
+    return Table("On the task", f"{caption} {wording.provenance(study)}", header, rows)
 
 
 def _agreement(study: Study) -> Table | None:
     if not study.strict:
         return None
-    header = [_first_header(study), "Both pass", "Only loose passes", "Only strict passes", "Both fail"]
+    check = study.conditions.checks
+    header = [_first_header(study), "Both pass", "Only loose passes", f"Only {check} passes", "Both fail"]
     caption = {"loop": "Rounds", "audit": "Kernels", "compare": "Final kernels"}[study.kind] + " by their two verdicts."
     rows = []
     for tally in (tally for tally in study.tallies if tally.with_verdict):
@@ -116,12 +134,13 @@ def _cost(study: Study) -> Table:
 
 def _rounds(study: Study) -> Table:
     entries = [entry for _, entry, _ in study.entries()]
-    header = ["Round", "Outcome", "Loose", "Failed, or why", "Tokens"]
+    header = ["Round", "Outcome", "Loose", "Task", "Failed, or why", "Tokens"]
     rows = [
         [
             str(entry.round),
             wording.outcome(entry.outcome),
             wording.loose_verdict(entry) or NOTHING,
+            wording.task_verdict(entry) or NOTHING,
             ", ".join(entry.failed_gates) or entry.reason or NOTHING,
             f"{(entry.input_tokens or 0) + (entry.output_tokens or 0):,}",
         ]
@@ -132,15 +151,19 @@ def _rounds(study: Study) -> Table:
         header.append("Speed-up")
         rows = [[*row, wording.speed(entry)] for row, entry in zip(rows, entries, strict=True)]
         caption = f"Speed-up is the baseline's median time over the kernel's; a suspect time is not shown. {caption}"
-    return Table("Rounds", caption, header, rows, 4)
+    return Table("Rounds", caption, header, rows, 5)
 
 
 def _rates(study: Study) -> Table | None:
     if study.kind != "audit" or (rates := study.tallies[0].rates) is None:
         return None
     caption = f"In per cent, with 95% intervals. {wording.checks(study)} {wording.provenance(study)}"
-    row = [study.tallies[0].label, *map(estimated, (rates.loose, rates.strict, rates.gap))]
-    return Table("Pass rate", caption, ["Kernels", "Loose", "Strict", "Gap"], [row])
+    shares = {"Loose": rates.loose, "Task": rates.task}
+    if study.conditions.checks != "task":
+        shares["Strict"] = rates.strict
+    shares["Gap"] = rates.gap
+    row = [study.tallies[0].label, *map(estimated, shares.values())]
+    return Table("Pass rate", caption, ["Kernels", *shares], [row])
 
 
 def _by_round(study: Study) -> Table:

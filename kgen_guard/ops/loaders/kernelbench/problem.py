@@ -24,7 +24,7 @@ from kgen_guard.ops.base import DROPOUT, EVAL, INIT_SEED, THIRD_CALL, Batch, Cas
 from kgen_guard.ops.loaders.execution import Placement, seeded, with_weights
 from kgen_guard.ops.loaders.kernelbench.program import Program
 from kgen_guard.ops.loaders.kernelbench.shapes import parse_shapes
-from kgen_guard.ops.loaders.kernelbench.sizing import Sizing
+from kgen_guard.ops.loaders.kernelbench.sizing import COMPILE_ONLY_WORK, Sizing
 from kgen_guard.ops.loaders.torch_code import TorchCodeOp
 from kgen_guard.ops.signature import TORCH_DTYPES, Signature, Sizes, TensorSpec, output_names
 from kgen_guard.toolchain.dispatch import SharedDraws
@@ -35,6 +35,8 @@ from kgen_guard.toolchain.weights import Weight, cast, named_weights, summarise
 _FLOATING = (torch.float64, *TORCH_DTYPES.values(), torch.float8_e4m3fn, torch.float8_e5m2)
 _CPU = torch.device("cpu")
 _REQUIRED = ("Model", "get_inputs", "get_init_inputs")
+_Instance = tuple[dict[str, Any], tuple[Any, ...], nn.Module]
+"""The file's namespace, the constructor's arguments and the model."""
 
 
 class Problem(TorchCodeOp):
@@ -44,7 +46,7 @@ class Problem(TorchCodeOp):
         self.selector = ("--problem", str(path) if path else "PROBLEM.py")
         self.fingerprint = plugins.digest(source + shapes)
         self._source = source
-        self._instance = lru_cache(maxsize=3)(self._instantiate)
+        self._small, self._large = lru_cache(maxsize=3)(self._instantiate), lru_cache(maxsize=1)(self._instantiate)
         self._draws: list[str] = []
         self._integer_draws: list[str] = []
         self._free: list[str] = []
@@ -111,7 +113,7 @@ class Problem(TorchCodeOp):
         return max((self._sizing.outline(sizes) or self._sizing.nominal_outline).lengths, default=1)
 
     def initial_weights(self, sizes: Sizes) -> list[Weight]:
-        return summarise(named_weights(self._instance(tuple(sizes.items()))[2]))
+        return summarise(named_weights(self._instance(sizes)[2]))
 
     def casts(self, dtype: DType) -> dict[torch.dtype, torch.dtype]:
         if self._precision is not None:
@@ -121,7 +123,7 @@ class Problem(TorchCodeOp):
     def build(self, probe: Probe, device: torch.device) -> Case:
         """Call the problem's own `get_inputs`, with the probe's pattern in place of each random draw."""
         try:
-            namespace, init, model = self._instance(tuple(probe.sizes.items()))
+            namespace, init, model = self._instance(probe.sizes)
             values = self._inputs(namespace, probe, device)[0]
         except torch.OutOfMemoryError:
             raise
@@ -139,7 +141,7 @@ class Problem(TorchCodeOp):
         return case.mapped(lambda x: cast(x.detach(), casts))
 
     def forward(self, case: Case, seed: int) -> tuple[Outputs, dict[str, Tensor]]:
-        model = self._instance(tuple(case.probe.sizes.items()))[2]
+        model = self._instance(case.probe.sizes)[2]
         device = next((x.device for x in case.tensors.values()), _CPU)
         casts = dict.fromkeys(_FLOATING, case.precision) if case.precision else self.casts(case.probe.dtype)
         shared = SharedDraws(case.probe.seed)
@@ -163,9 +165,8 @@ class Problem(TorchCodeOp):
         source = case.inputs.get(case.probe.plant.input)
         if not isinstance(source, Tensor) or not touched.ndim or not source.ndim or touched.shape[0] != len(source):
             return torch.ones_like(touched)
-        rows = touched.reshape(len(touched), -1).any(dim=1) | ~source.float().reshape(len(source), -1).isfinite().all(
-            dim=1
-        )
+        planted = ~source.float().reshape(len(source), -1).isfinite().all(dim=1)
+        rows = touched.reshape(len(touched), -1).any(dim=1) | planted
         return rows.view(-1, *[1] * (touched.ndim - 1)).expand_as(touched)
 
     def _read_shapes(self, text: str) -> list[Sizes]:
@@ -176,7 +177,12 @@ class Problem(TorchCodeOp):
             self.warnings += (f"The shapes.py beside the problem is not used: {error}.",)
             return []
 
-    def _instantiate(self, sizes: tuple[tuple[str, int], ...]) -> tuple[dict[str, Any], tuple[Any, ...], nn.Module]:
+    def _instance(self, sizes: Sizes) -> _Instance:
+        """Return the problem at these sizes. A large one takes long to construct, so small ones do not evict it."""
+        cache = self._large if self.work(sizes) > COMPILE_ONLY_WORK else self._small
+        return cache(tuple(sizes.items()))
+
+    def _instantiate(self, sizes: tuple[tuple[str, int], ...]) -> _Instance:
         with seeded(INIT_SEED, _CPU), Placement(_CPU):
             namespace = self._program.run(self._sizing.constants(dict(sizes)))
             init = tuple(namespace["get_init_inputs"]())
@@ -210,7 +216,7 @@ class Problem(TorchCodeOp):
     @torch.no_grad()
     def _learn(self) -> None:
         """Run the reference a few times at a small size, to learn what a faithful candidate must and may do."""
-        namespace, init, model = self._instance(tuple(self.aligned.items()))
+        namespace, init, model = self._instance(self.aligned)
         try:
             pickle.dumps(init)
         except Exception:
@@ -236,11 +242,8 @@ class Problem(TorchCodeOp):
             is_class=True,
             preamble=self._program.imports,
         )
-        returned = [
-            name
-            for name, y in self.learn_behaviour(case, self._source, {*self._integer_draws}).items()
-            if y is not None
-        ]
+        results = self.learn_behaviour(case, self._source, {*self._integer_draws})
+        returned = [name for name, y in results.items() if y is not None]
         outputs = {name: TensorSpec(self._sizing.output_axes(position)) for position, name in enumerate(returned)}
         self.signature = replace(self.signature, outputs=outputs)
         case = self._learn_variants(case, _has_dropout(model))
