@@ -90,6 +90,7 @@ _PATTERN_HINTS = {
     "zero": "It fails on zeros: something divides by zero, or an epsilon is missing.",
     "masked": "It fails where a row starts with -inf: a running maximum of -inf gives exp(-inf - -inf).",
 }
+_TIE_HINT = "It fails where values tie: argmax and argmin take the first, and topk any of them, but each only once."
 _CONSTRAINED_HINT = (
     "It fails when {} is at the edge of its range. An exp may overflow before it is masked (0 * inf is NaN), "
     "or a quotient may divide by a factor that has vanished."
@@ -101,6 +102,8 @@ def pattern_hint(context: ProbeContext, found: Finding) -> str | None:
     probe, signature = found.probe, context.op.signature
     if probe is None or probe.pattern == context.base.pattern:
         return None
+    if "ties" in context.op.extra_patterns and _is_integer_output(context, found):
+        return _TIE_HINT if probe.pattern in ("ties", "zero", "sparse") else None
     if probe.target and probe.target not in signature.unconstrained and context.op.contract.declared_ranges:
         return _CONSTRAINED_HINT.format(probe.target)
     if signature.unconstrained != signature.floating:
@@ -108,6 +111,11 @@ def pattern_hint(context: ProbeContext, found: Finding) -> str | None:
     if probe.pattern == "shifted" and found.kind == "wrong_values" and context.reduced_axes:
         return "It loses digits on input with a large mean, as E[x^2] - E[x]^2 does, or a maximum starts at 0."
     return _PATTERN_HINTS.get(probe.pattern)
+
+
+def _is_integer_output(context: ProbeContext, found: Finding) -> bool:
+    dtype = context.op.output_dtype(found.output or "", context.base.dtype)
+    return not dtype.is_floating_point
 
 
 def assumes_contiguous(probe: Probe) -> str:

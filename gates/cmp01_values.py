@@ -13,7 +13,7 @@ _INTEGER_HINTS = {
     "ends": "It fails when {} holds only the first and the last of its valid values, many times each.",
     "sentinel": "It fails when {} marks entries as unused: they must count in no sum and in no divisor.",
     "shuffled": "It fails when {} is in another order: read it, and do not assume that it counts upwards.",
-    "ragged": "It fails when the lengths that {} gives are unequal, and fill no tile.",
+    "ragged": "It fails when the lengths in {} are unequal, and fill no tile.",
     "short": "It fails when the lengths in {} are shorter than a tile.",
     "empty": "It fails when {} leaves a segment empty.",
     "zero": "It fails when a length in {} is zero.",

@@ -120,7 +120,9 @@ def _holds(x: object, want: Expected) -> bool:
 
 def _needs_last_layer(context: ProbeContext, run: ProbeRun, want: Expected) -> bool:
     """Return whether only the reference's last layer gives the result. If a clamp changes nothing, it is not so."""
-    arrivals = [x for x in run.case.floating.values() if _holds(x, want)]
+    if any(_holds(x, want) for x in run.case.floating.values()):
+        return False
+    arrivals: list[Tensor] = []
 
     class Layers(OpMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

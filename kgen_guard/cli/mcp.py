@@ -9,7 +9,7 @@ from kgen_guard.cli.serve import Jobs, Ops, Problems
 from kgen_guard.core.errors import UsageError
 
 
-@options.verifying()
+@options.verifying(without=("timed",))
 def mcp(op: Ops = None, problem: Problems = None, jobs: Jobs = 1, **settings: Any) -> None:
     """Offer the verifier to an agent as MCP tools, over standard input and output."""
     import asyncio

@@ -21,7 +21,7 @@ Problems = Annotated[
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="Kernels that are verified at a time.")]
 
 
-@options.verifying()
+@options.verifying(without=("timed",))
 def serve(
     host: Annotated[
         str, typer.Option(help=f"Any but a loopback address needs {address.TOKEN_VARIABLE}.")

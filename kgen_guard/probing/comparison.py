@@ -161,6 +161,8 @@ def _classify(name: str, observed: Tensor, expected: Expected, bad: Tensor) -> t
             return "unwritten_output", f"{name} holds the NaN that fills unwritten and out-of-bounds memory", cause
         if not bool(observed.double()[bad].isfinite().all()):
             return "non_finite", f"{name} holds NaN or Inf where the true result is finite", None
+    if not expected.value.is_floating_point():
+        return "wrong_values", f"{name} is wrong", None
     error = rms(observed.double() - expected.value) / max(rms(expected.value.double()), 1e-300)
     size = f"by {error:.2g} in relative L2" if error < 1e30 else "where it should be zero"
     return (

@@ -111,11 +111,19 @@ def require_a_size_to_emulate(context: ProbeContext, refusal: Finding) -> None:
     """Raise NotRun if the candidate refuses every size that can be emulated, but compiles at the task's."""
     op = context.op
     reduced = {axis for axis in op.constructor_axes if op.emulated[axis] != op.compile_only[axis]}
-    if context.settings.emulated and reduced and refusal.kind == "exception":
-        probe = context.base.but(sizes=op.compile_only)
-        with suppress(ProbeFailed, VoidProbe):
-            if any(usage.error is None for usage in context.client.compile(probe, context.case(probe))):
-                raise NotRun(f"the candidate takes only sizes too large to emulate: {refusal.message}", "unsupported")
+    if not (context.settings.emulated and reduced and refusal.kind == "exception"):
+        return
+    # If it gets as far as a launch at the small size too, it has refused nothing: that launch has failed.
+    if _reaches_a_launch(context, op.compile_only) and not _reaches_a_launch(context, op.emulated):
+        raise NotRun(f"the candidate takes only sizes too large to emulate: {refusal.message}", "unsupported")
+
+
+def _reaches_a_launch(context: ProbeContext, sizes: Sizes) -> bool:
+    probe = context.base.but(sizes=sizes)
+    try:
+        return any(usage.error is None for usage in context.client.compile(probe, context.case(probe)))
+    except (ProbeFailed, VoidProbe):
+        return False
 
 
 def compile_ahead(context: ProbeContext, probes: Iterable[Probe]) -> None:

@@ -179,7 +179,7 @@ class ProbeWorker(BaseWorker):
                 return Observation()
             launched = bool(self._launches())
             forward = self._memory_incidents(buffers)
-            saved.snapshot_inputs()
+            saved.seal()
             gradients = outputs.own_gradients(results, upstream, leaves, launched)
         incidents = [incident for incident in self._memory_incidents(buffers) if incident not in forward]
         return Observation(

@@ -1,6 +1,5 @@
 """Pairs kernels with their problems, from a folder or a JSONL file, one at a time."""
 
-import hashlib
 import json
 import os
 import re
@@ -41,9 +40,7 @@ class InputRow:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(
-            ascii((self.kernel, self.op, self.problem + self.shapes, self.error)).encode()
-        ).hexdigest()[:32]
+        return plugins.digest(ascii((self.kernel, self.op, self.problem + self.shapes, self.error)))[:32]
 
 
 class InputSet:
