@@ -12,10 +12,10 @@ import pytest
 
 from kgen_guard import Report
 from kgen_guard.providers import resolve_model
-from support.kernels import all_but
 
 STORED = Path(__file__).parent / "stored/v1"
-WAIVERS = " ".join(f"--waive {gate}" for gate in all_but("CMP-01", "CMP-03", "integrity"))
+WAIVED = ("CMP-02", "ORD-01", "ORD-02", "ORD-03", "PRC-01", "PRC-02", "EXC-01", "EXC-02", "RES-01", "RES-02")
+WAIVERS = " ".join(f"--waive {gate}" for gate in WAIVED)
 FEW_GATES = f"--device cpu --fuzz 0 {WAIVERS}"
 # The commands that the release ran. The loops and the comparison had `--rounds 1`, and the audit lacked its last row.
 COMMANDS = {

@@ -12,7 +12,7 @@ from kgen_guard.reference_kernels import gold_source
 from kgen_guard.reference_kernels.excerpts import excerpt
 
 HERE = Path(__file__).parent
-PROBLEM = str(HERE / "problem.py")
+PROBLEM = str(HERE / "problems" / "norm_silu.py")
 PACKED_GDN = f"{HERE / 'packed_gdn.py'}:gdn_packed_backward"
 TIMING = "timing"
 """In place of a gate's id, for a fault that shows only while the candidate is timed."""

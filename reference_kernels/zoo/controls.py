@@ -46,7 +46,7 @@ def autotuned_matmul(*changes: str) -> str:
 
 _QUICK = ("softmax", "rmsnorm", "cross_entropy", "gelu")
 
-CONTROLS = [
+TEXTBOOK_CONTROLS = [
     *(ZooCase(f"gold {op}", op, gold(op), quick=op in _QUICK) for op in BUILT_IN if op in GOLD_OPS),
     ZooCase("a serial sum", "sum", style("serial_sum", "sum")),
     ZooCase("softmax of a whole row at once", "softmax", style("whole_row_softmax", "softmax")),

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from rich.console import Console
 
 from kgen_guard import Report, UsageError, verify
+from kgen_guard.cli.console import Console
 from kgen_guard.cli.render import print_report
 from kgen_guard.core.feedback import distinct_faults
 from kgen_guard.gates import GATE_IDS
@@ -115,12 +115,10 @@ def test_no_waiver_passes_a_candidate_that_does_not_run():
     assert verify("x = 1\n", "softmax", device="cpu", waive=all_but()).verdict == "fail"
 
 
-def test_candidate_text_stays_text_in_the_terminal():
+def test_candidate_text_stays_text_in_the_terminal(capsys):
     report = verify(softmax_then(r"raise ValueError('\x1b[2J[bold red]x[/nope]')"), "softmax", device="cpu")
-    console = Console(width=200)
-    with console.capture() as capture:
-        print_report(console, report)
-    assert r"\x1b[2J[bold red]x[/nope]" in capture.get()
+    print_report(Console(width=200), report)
+    assert r"\x1b[2J[bold red]x[/nope]" in capsys.readouterr().out
 
 
 def test_a_report_with_nan_survives_strict_json():

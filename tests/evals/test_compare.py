@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
-from rich.console import Console
 
 from kgen_guard import UsageError
 from kgen_guard.cli.compare_view import print_summary
+from kgen_guard.cli.console import Console
 from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import LooseResult
 from kgen_guard.core.settings import Settings
@@ -233,12 +233,11 @@ def test_a_folder_of_problems_leaves_out_the_unusable_ones(bench, tmp_path):
         bench.run(FakeModel([None]), problems="problems/b/2_Bad.py")
 
 
-def test_names_stay_text_and_a_scripted_model_keeps_its_label(bench):
+def test_names_stay_text_and_a_scripted_model_keeps_its_label(bench, capsys):
     models = [{"model": "scripted:hasty", "name": "../[bold]gpt\x1b[2J"}] * 2
     summary = bench.run(models=models, samples=1)
-    console = Console(width=200, record=True)
-    print_summary(console, summary)
-    shown = console.export_text()
+    print_summary(Console(width=200), summary)
+    shown = capsys.readouterr().out
     assert "../[bold]gpt\\x1b[2J (scripted) #2" in shown and "\x1b" not in shown and "fast_p: not measured" in shown
     assert len(list(Path("run/attempts").iterdir())) == 2
 

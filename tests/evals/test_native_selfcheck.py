@@ -71,7 +71,7 @@ def test_a_candidate_launches_its_own_gluon_kernel_or_refuses(name, tmp_path, mo
     definitions = [node.name for node in ast.parse(source).body if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
     assert len(definitions) == len(set(definitions)) and "from kgen_guard" not in source
     assert op.contract.dtypes == (("bf16", "fp16") if name == "gdn_backward" else ("bf16",))
-    assert resolve_op(name).dtypes[0] == "fp32"
+    assert resolve_op(name).contract.dtypes[0] == "fp32"
     (path := tmp_path / "candidate.py").write_text(source)
     entry = runpy.run_path(str(path))[name]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from kgen_guard import CustomGate, verify
+from kgen_guard.gates import GATE_IDS
 from kgen_guard.reference_kernels.zoo.case import gold
 from support.kernels import HEADER, all_but, edited, failed
 
@@ -31,7 +32,7 @@ def test_the_example_op_and_gate_pass_a_correct_kernel(cli, tmp_path, device):
     own = "--op", f"{EXAMPLE}:swiglu", "--extra-gate", f"{EXAMPLE}:ZeroStaysZero"
     result = cli("verify", "kernel.py", *own, "--device", device, "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, len(report["gates"])) == (0, 13)
+    assert (result.returncode, len(report["gates"])) == (0, len(GATE_IDS) + 1)
     assert [report["gates"][-1][key] for key in ("id", "status", "probes")] == ["ZERO", "pass", 2]
 
 

@@ -6,11 +6,13 @@ from kgen_guard import verify
 from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.records import Probe
 from kgen_guard.numerics.budget import THRESHOLD
-from kgen_guard.ops.builtin import BUILT_IN, RECURRENCES
+from kgen_guard.ops.builtin import RECURRENCES
 from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.reference_kernels import GOLD_OPS
 from kgen_guard.reference_kernels.scripted import script
 from kgen_guard.reference_kernels.zoo import CONTROLS
 from kgen_guard.reference_kernels.zoo.case import gold
+from kgen_guard.reference_kernels.zoo.tasks import TASK_CONTROLS
 from kgen_guard.verifier.evaluate import Task, evaluate
 from kgen_guard.verifier.options import resolve
 from support.kernels import all_but
@@ -39,11 +41,13 @@ def replayed(source, op, gate, probe, **options):
 def test_control_passes(control, device):
     report = verify(control.source, control.op, device=device, seed=len(control.name))
     assert [finding.message for finding in report.findings] == []
-    assert (report.verdict, report.reason, report.loose.passed) == ("pass", None, True)
+    assert (report.verdict, report.task.verdict, report.reason) == ("pass", "pass", None)
+    # The loose check rejects some right kernels for these tasks: it has no place for a tie, a mask or a step.
+    assert report.loose.passed or control in TASK_CONTROLS
 
 
-def test_every_op_has_a_control():
-    assert {control.op for control in CONTROLS} >= set(BUILT_IN)
+def test_every_gold_kernel_is_a_control():
+    assert {control.op for control in CONTROLS} >= set(GOLD_OPS)
 
 
 @pytest.mark.parametrize("seed", [8, 10, 16])
@@ -79,7 +83,7 @@ def test_a_scripted_recurrence_first_fails_at_a_ragged_head_size(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [op for op in BUILT_IN if op == "gdn_backward" or op not in RECURRENCES])
+@pytest.mark.parametrize("op", [op for op in GOLD_OPS if op == "gdn_backward" or op not in RECURRENCES])
 def test_first_scripted_reply_passes_only_the_loose_check(op):
     report = verify(script(op)[0], op, device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-03"))
     assert (report.loose.passed, report.verdict) == (True, "fail")

@@ -17,6 +17,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 import kgen_guard
 from kgen_guard import Pool, Reward, Tools, UsageError
+from kgen_guard.gates import GATE_IDS
 from kgen_guard.ops.builtin import BUILT_IN
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.pool import api as pool_module
@@ -261,7 +262,8 @@ def test_cancelling_kills_the_process_and_a_crash_is_inconclusive(pool, tmp_path
     eventually(lambda: all(map(is_gone, family)) and not any(slot.job for slot in pool._scheduler.slots))
     report = pool.verify(CORRECT, "import os\nos.write(2, b'last words')\nos._exit(9)\n")
     assert (report.verdict, report.reason) == ("inconclusive", "the verifier process died with status 9: last words")
-    assert (report.candidate_sha256, len(report.gates), report.reason_code) == (sha(CORRECT), 12, "process_lost")
+    assert (report.candidate_sha256, report.reason_code) == (sha(CORRECT), "process_lost")
+    assert tuple(gate.id for gate in report.gates) == GATE_IDS
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def shown(page):
 def test_the_matrix_filters(view, tmp_path):
     page = view(made_runs.two_models(tmp_path))
     assert len(shown(page)) == 14
-    page.select_option("[name=show]", label="Loose pass, strict fail")
+    page.select_option("[name=show]", label="Fail, but loose pass")
     assert len(shown(page)) == 4
     page.select_option("[name=model]", label="hasty (scripted)")
     page.select_option("[name=round]", label="Deciding round")

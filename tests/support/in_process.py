@@ -22,6 +22,9 @@ class FunctionClient:
             raise ProbeFailed(finding("exception", str(error), probe)) from None
         return Observation(launches=[Launch(kernel="kernel")], incidents=self.incidents), meanwhile()
 
+    def their_name(self, name):
+        return name
+
     def outputs(self, probe, observation, like):
         return dict.fromkeys(like, self.result)
 

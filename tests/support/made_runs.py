@@ -72,7 +72,7 @@ def audit(path, rows, *, ended=True, source="pairs.jsonl", fail_fast=False, **co
     folder.write("job.json", AuditJob(source=source, fail_fast=fail_fast, **{**CONDITIONS, **conditions}))
     folder.file("rows.jsonl").write_bytes(b"".join(audit_line(*row) for row in rows.items()))
     if ended:
-        counts = {name: {} if "by_gate" in name else 0 for name in AuditSummary.model_fields}
+        counts = {name: {} if "_by_" in name else 0 for name in AuditSummary.model_fields}
         known = {"schema_version": 1, "folder": str(path), "hardware": "emulated", "rows": len(rows)}
         folder.write("summary.json", AuditSummary(**{**counts, **known}))
     return path

@@ -36,7 +36,7 @@ RECORDS = {
     "native selfcheck": "kgen_guard.evals.native.records:NativeCheck",
     "bench": "kgen_guard.evals.bench.records:Benchmark",
     "exported report": "kgen_guard.reporting.records:Study",
-    "verify answer": "kgen_guard.integrations.server.app:Answer",
+    "verify answer": "kgen_guard.integrations.server.app:VerifyResponse",
     "kernelbench result": "kgen_guard.kernelbench:KernelExecResult",
 }
 # Classes that users get from the public ones.

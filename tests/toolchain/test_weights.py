@@ -20,9 +20,9 @@ def ones(size):
     return nn.Parameter(torch.ones(size))
 
 
-def test_equal_values_outrank_equal_names():
+def test_equal_names_outrank_equal_values():
     a, b = random(4, seed=1), random(4, seed=2)
-    assert names(weights(x=a, y=b), weights(x=b, y=a)) == {"x": "y", "y": "x"}
+    assert names(weights(x=a, y=b), weights(x=b, y=a)) == {"x": "x", "y": "y"}
 
 
 def test_a_reshaped_weight_is_found_by_its_values():

@@ -1,4 +1,4 @@
-"""A problem in KernelBench's format, for the zoo's modules."""
+"""A layer norm and an activation."""
 
 import torch
 from torch import Tensor, nn

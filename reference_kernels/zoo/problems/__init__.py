@@ -1,0 +1,1 @@
+"""Problems in KernelBench's format, for the zoo's modules."""
