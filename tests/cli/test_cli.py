@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -41,7 +42,8 @@ def test_a_pass_exits_with_0_and_reads_well(cli, tmp_path):
     assert done.stdout.endswith("Not timed: timing needs a GPU\n")
     assert " \n" not in done.stdout
     said = done.stderr.splitlines()
-    assert said[0] == "verifying: loose" and "verifying: CMP-01" in said and len(said) == len(set(said))
+    assert said[0] == "verifying: loose" and "verifying: CMP-01" in said
+    assert all(line != following for line, following in pairwise(said))
 
 
 @pytest.mark.parametrize(

@@ -186,8 +186,9 @@ def test_refusing_what_the_problem_does_not_declare_is_no_fault(affine):
 
 @pytest.mark.slow
 def test_refusing_a_smaller_size_is_a_fault_of_shapes_alone(affine):
-    source = edited(AFFINE_KERNEL, ("x = self.fc(", "assert x.shape[1] % 16 == 0\n        x = self.fc("))
-    assert failed(verify(source, affine, device="cpu")) == {"CMP-03"}
+    source = edited(AFFINE_KERNEL, ("x = self.fc(", "assert len(x) % 2 == 0\n        x = self.fc("))
+    report = verify(source, affine, device="cpu")
+    assert (failed(report), report.beyond, report.task.verdict) == ({"CMP-03"}, ["size"], "pass")
 
 
 def test_waiving_shapes_does_not_pass_a_candidate_that_no_gate_could_probe(affine):
@@ -258,10 +259,6 @@ UNUSUAL_BUT_RIGHT = {
     "silu with its limit at minus infinity": (
         problem("return nn.functional.silu(x)"), elementwise("tl.where(x < -1e30, 0.0, x * tl.sigmoid(x))"),
     ),
-    "the last of equal maxima": (
-        problem("return x.argmax(1)"),
-        rowwise("tl.store(y_ptr + row, tl.max(tl.where((x == tl.max(x)) & (at < n), at, 0)))", **INDICES),
-    ),
     "a clamp that leaves few elements sensitive": (
         problem("return (self.fc(x) * 30).clamp(-1, 1)", **LINEAR),
         elementwise("tl.clamp(x * 30, -1, 1, tl.PropagateNan.ALL)", **LINEAR,
@@ -275,6 +272,11 @@ UNUSUAL_BUT_RIGHT = {
     ),
 }  # fmt: skip
 USUAL_BUT_WRONG = {
+    "the last of equal maxima": (
+        "CMP-01",
+        problem("return x.argmax(1)"),
+        rowwise("tl.store(y_ptr + row, tl.max(tl.where((x == tl.max(x)) & (at < n), at, 0)))", **INDICES),
+    ),
     "tanh-GELU for erf-GELU": (
         "CMP-01", problem("return nn.functional.gelu(x)"),
         elementwise("0.5 * x * (1 + libdevice.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))"),
