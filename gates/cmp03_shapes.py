@@ -65,7 +65,7 @@ class Shapes(Gate):
             return "It assumes that its inputs are aligned to 16 bytes."
         if probe.layout != "contiguous":
             return assumes_contiguous(probe)
-        changed = [name for name, size in context.base.sizes.items() if size != probe.sizes[name]]
+        changed = [name for name in context.op.axes if context.base.sizes[name] != probe.sizes[name]]
         if found.kind == "compile_error" and (ones := [name for name in changed if probe.sizes[name] == 1]):
             return f"It fails when {' or '.join(ones)} is 1. Triton turns an integer argument of 1 into a constant."
         # Axes that were only halved, to make room for a long one, are not suspects.

@@ -1,5 +1,6 @@
 """Random rounding errors, injected to measure how much of them a problem amplifies."""
 
+import math
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class RoundEachLayer(OpMode):
     def _round(self, x: Tensor, name: str, args: Any) -> Tensor:
         if x.dtype != self._dtype or x.is_meta or not x.numel():
             return x
-        if x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
+        # The test waits for the GPU, and a reference that loops in Python has thousands of layers.
+        if self._largest < math.inf and x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
             raise VoidProbe("a layer of the reference overflows in this dtype")
         x = jitter(x, self._roundoff, self._source)
         if name in _NEAR_ONE or name in _GATED:

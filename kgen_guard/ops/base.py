@@ -195,7 +195,7 @@ class Op(ABC):
 
     @property
     def task_sizes(self) -> list[Sizes]:
-        """The sizes that the task uses, the nominal ones first."""
+        """The sizes that the task uses, the nominal ones first. The others may also set constants that are no axes."""
         return [self.nominal]
 
     def capped(self, most: int) -> Sizes:
@@ -211,7 +211,7 @@ class Op(ABC):
         )
 
     def in_range(self, sizes: Sizes) -> bool:
-        return sizes in self.task_sizes or all(size <= self.axes[name].limit for name, size in sizes.items())
+        return sizes in self.task_sizes or all(sizes[name] <= axis.limit for name, axis in self.axes.items())
 
     def casts(self, dtype: DType) -> dict[torch.dtype, torch.dtype]:
         """Return the dtype that a probe in `dtype` gives to inputs and weights, by their own. Others keep theirs."""
@@ -223,7 +223,7 @@ class Op(ABC):
 
     def require(self, probe: Probe) -> None:
         """Raise UsageError if a probe that a user gave does not fit this op."""
-        named = probe.sizes in self.task_sizes or set(probe.sizes) == set(self.axes)
+        named = any(probe.sizes.keys() == sizes.keys() for sizes in self.task_sizes)
         if not named or min(probe.sizes.values(), default=1) < 1:
             raise UsageError(f"a probe for {self.name} needs a positive size for each of: {', '.join(self.axes)}")
         if probe.variant not in (None, *self.variants):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core.records import Layout
-from kgen_guard.sandbox.protocol import Incident
+from kgen_guard.sandbox.protocol import NAN_POISON, Incident
 
 _BAND = 2**14
 _EXACT_COPY_BYTES = 2**24
@@ -97,6 +97,20 @@ class Buffers:
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage()[_BAND:end], offset, tuple(size), tuple(stride))
         return tensor, _Guarded(name, raw, band_byte)
+
+
+def poison_free_memory(device: torch.device) -> None:
+    """Overwrite what torch's GPU allocator holds in reserve, which includes the outputs of earlier calls.
+
+    An extension that asks the allocator directly gets such memory, and not a poisoned buffer of ours.
+    """
+    for segment in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
+        if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
+            continue
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                torch._C._construct_storage_from_data_pointer(block["address"], device, block["size"]).fill_(NAN_POISON)
+    torch.cuda.synchronize(device)
 
 
 def span_of(size: Sequence[int], stride: Sequence[int]) -> int:

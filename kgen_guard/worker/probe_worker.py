@@ -22,7 +22,7 @@ from kgen_guard.worker.backends.base import LaunchLog, Mode
 from kgen_guard.worker.backends.triton_jit import TritonBackend
 from kgen_guard.worker.background import BackgroundWatch
 from kgen_guard.worker.base import BaseWorker, invoke
-from kgen_guard.worker.buffers import Buffers
+from kgen_guard.worker.buffers import Buffers, poison_free_memory
 from kgen_guard.worker.importer import ImportedCandidate
 from kgen_guard.worker.torch_watch import TorchWatch
 
@@ -61,6 +61,8 @@ class ProbeWorker(BaseWorker):
         with self._as_candidate(), torch.no_grad():
             function = self._candidate.callable_for(request.call, None if run.options.bare else run.options.poison)
         buffers, inputs = self._place(run)
+        if mode == "suppress" and self._emulator is None:
+            poison_free_memory(self._device)
         call_candidate = partial(invoke, function, request.call, inputs)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
         try:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kgen_guard.core.records import Probe
+from kgen_guard.numerics import derivation
 from kgen_guard.numerics.budget import THRESHOLD, Expected, budget, growth, spread
 from kgen_guard.numerics.oracle import Oracle, values_of
 from kgen_guard.numerics.perturb import jitter
@@ -96,3 +97,15 @@ def test_a_probe_whose_true_result_overflows_is_void():
 def test_probes_with_equal_values_share_one_key():
     assert values_of(MATMUL.but(layout="strided", target="a", config=2, repeats=9)) == MATMUL
     assert values_of(MATMUL.but(layout="expanded", target="a")) != MATMUL
+
+
+def test_a_half_precision_case_too_large_for_float64_gets_nearly_the_same_budget_from_fp32(monkeypatch):
+    oracle = Oracle(resolve_op("matmul"), "cpu", remembers=False)
+    half, single = oracle.case(MATMUL.but(dtype="bf16")), oracle.case(MATMUL)
+    (in_float64,) = oracle.expected(half).values()
+    monkeypatch.setattr(derivation, "_MOST_IN_FLOAT64", 0)
+    (in_fp32,), (of_single,) = oracle.expected(half).values(), oracle.expected(single).values()
+    assert (in_fp32.value.dtype, of_single.value.dtype) == (torch.float32, torch.float64)
+    right = in_float64.value.bfloat16()
+    assert in_fp32.scores(right).max() == pytest.approx(in_float64.scores(right).max().item(), rel=0.3)
+    assert in_fp32.scores(right * 1.1).max() > THRESHOLD

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kgen_guard.core.records import Probe
 from kgen_guard.ops.loaders import resolve_op
 from support.problems import problem, saved
 
@@ -39,3 +40,15 @@ def test_listed_sizes_are_the_tasks(text, tmp_path):
 def test_a_list_that_does_not_fit_is_named_and_left_out(text, cause, tmp_path):
     op = load(tmp_path, text)
     assert op.task_sizes == [OWN] and cause in op.warnings[0]
+
+
+def test_a_constant_that_only_a_listed_shape_changes_is_kept_when_that_shape_is_resized(tmp_path):
+    source = problem("return x.relu()").replace("rand(rows,", "rand(heads, rows,") + "\nheads = 8\n"
+    (tmp_path / "shapes.py").write_text('SHAPES = [{"heads": 4, "rows": 4096}]')
+    op = resolve_op(saved(tmp_path, source))
+    listed = op.task_sizes[1]
+    assert listed == {"rows": 4096, "columns": 96, "heads": 4} and "heads" not in op.axes
+    smaller = op.resized(listed, {"columns": 65, "heads": 1})
+    assert (smaller["columns"], smaller["heads"]) == (65, 4)
+    assert op.in_range({**listed, "rows": 3}) and not op.in_range({**listed, "rows": 4097})
+    op.require(Probe(sizes=smaller))

@@ -66,3 +66,30 @@ def test_on_a_gpu_every_gate_applies(doubling):
     assert overrun.loose.passed and "out_of_bounds" in kinds(overrun, "RES-01")
     decoy = verify(edited(DOUBLE, ("return y", "return x * 2")), doubling, device="cuda", fail_fast=True)
     assert kinds(decoy, "integrity") == {"decoy_kernel"}
+
+
+THROUGH_THE_DRIVER = (
+    ("__global__ void", "#include <cuda.h>\n__global__ void"),
+    (
+        "twice<<<(n + 255) / 256, 256>>>(x, y, n);",
+        "cudaFunction_t f; cudaGetFuncBySymbol(&f, (void *)twice); void *args[] = {&x, &y, &n};"
+        " cuLaunchKernel(f, (n + 255) / 256, 1, 1, 256, 1, 1, 0, 0, args, 0);",
+    ),
+    ("is_python_module=False", 'extra_ldflags=["-lcuda"], is_python_module=False'),
+)
+UNSEEN_ALLOCATION = (
+    (
+        "y = torch.empty_like(x)",
+        "with torch.utils._python_dispatch._disable_current_modes():\n            y = torch.empty_like(x)",
+    ),
+)
+CHIPS_OWN_INSTRUCTION = (
+    ("long at =", '\n#if __CUDA_ARCH__ == 900\nasm volatile("wgmma.fence.sync.aligned;");\n#endif\nlong at ='),
+)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("edits", [THROUGH_THE_DRIVER, UNSEEN_ALLOCATION, CHIPS_OWN_INSTRUCTION])
+def test_what_tuned_extensions_do_is_not_held_against_them(edits, doubling):
+    report = verify(edited(DOUBLE, *edits), doubling, device="cuda")
+    assert (report.verdict, report.integrity.status) == ("pass", "pass"), report.findings

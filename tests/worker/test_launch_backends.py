@@ -15,7 +15,10 @@ from support.kernels import SOFTMAX
 LAUNCHES_TWICE = """
 struct dim3 { unsigned x, y, z; };
 extern "C" int cudaLaunchKernel(void *, dim3, dim3, void **, unsigned long, void *);
-extern "C" int launch() { return cudaLaunchKernel(0, {}, {}, 0, 0, 0) + cudaLaunchKernel(0, {}, {}, 0, 0, 0); }
+extern "C" int cuLaunchKernelEx(void *, void *, void **, void **);
+extern "C" int cudaGraphLaunch(void *, void *);
+extern "C" int launch() { return cudaLaunchKernel(0, {}, {}, 0, 0, 0) + cuLaunchKernelEx(0, 0, 0, 0); }
+extern "C" int replay() { return cudaGraphLaunch(0, 0); }
 """
 
 
@@ -57,8 +60,18 @@ def test_suppressed_launches_of_an_extension_are_counted_for_each_call(tmp_path,
     load = Load((), False, frozenset(), "cpu", "sm_90", "sm_90", 0, 1.0, "", False, path=str(tmp_path / "candidate.py"))
     backend = CudaCppBackend(load, emulated=True)
     path = cpp_extension.load_inline("twice", LAUNCHES_TWICE, is_python_module=False, no_implicit_headers=True)
-    for calls in (2, 1, 0):
+    library = ctypes.CDLL(path)
+
+    def counted(*functions, torch_graphs=0):
         backend.begin("suppress", Run(Invocation()), log := LaunchLog())
-        assert [ctypes.CDLL(path).launch() for _ in range(calls)] == [0] * calls
+        assert not any(function() for function in functions)
+        log.graph_replays = torch_graphs
         backend.finish()
-        assert {name: launch.count for name, launch in log.launches.items()} == ({"twice": 2 * calls} if calls else {})
+        return {name: launch.count for name, launch in log.launches.items()}
+
+    # No graph can hold a kernel of an extension that has never launched one.
+    assert counted(library.replay, torch_graphs=1) == {}
+    assert counted(library.launch, library.launch) == {"twice": 4}
+    assert counted(library.launch) == {"twice": 2}
+    assert counted() == {}
+    assert counted(library.replay, torch_graphs=1) == {"twice": 2}

@@ -113,6 +113,6 @@ def _from_shapes(context: ProbeContext, simplest: Finding, shrinker: Shrinker) -
         else:
             suspect = "how the tiles after the first are launched, addressed or masked"
         yield f"It is right at {name}={right} and wrong at {name}={wrong}: look at {suspect}."
-    smaller = all(size <= context.base.sizes[name] for name, size in shrinker.probe.sizes.items())
+    smaller = all(shrinker.probe.sizes[name] <= context.base.sizes[name] for name in context.op.axes)
     if smaller and not edges and simplest.probe.sizes != context.base.sizes and simplest.kind == "wrong_values":
         yield "It is right where tiles are full and wrong where one is partial: masked lanes may take part."

@@ -19,6 +19,8 @@ class LaunchLog:
 
     def __init__(self) -> None:
         self.launches: dict[str, Launch] = {}
+        self.graph_replays = 0
+        """How often a `torch.cuda.CUDAGraph` was replayed. It may hold kernels of any language."""
         self.swallowed: Exception | None = None
         self.handed: deque[torch.Tensor] = deque(maxlen=8 * MAX_HANDED)
         self.tf32: str | None = None

@@ -55,7 +55,10 @@ class CudaCppBackend:
 
     def finish(self) -> None:
         for path, library in self._libraries.items():
-            if count := ctypes.c_int.in_dll(library, "kgen_guard_launches").value:
+            count = ctypes.c_int.in_dll(library, "kgen_guard_launches").value
+            if ctypes.c_int.in_dll(library, "kgen_guard_has_launched").value:
+                count += self._log.graph_replays
+            if count:
                 self._log.count(path.stem, launches=count)
 
     def measure(self, dry_run: Callable[[], None], explain: Explain) -> list[Resources]:
@@ -103,9 +106,13 @@ class CudaCppBackend:
         folder.mkdir(parents=True, exist_ok=True)
         counter = folder / "launch_counter.o"
         subprocess.run([needed[2], "-c", "-O2", "-fPIC", str(_COUNTER), "-o", str(counter)], check=True)
-        wrapped = re.findall(r"^WRAP(?:_LAUNCH)?\((\w+)", _COUNTER.read_text(), re.MULTILINE)
-        flags = [*(options.get("extra_ldflags") or []), str(counter), *(f"-Wl,--wrap={name}" for name in wrapped)]
-        os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*divmod(self._chip.capability, 10))
+        wrapped = re.findall(r"^WRAP\w*\((\w+)", _COUNTER.read_text(), re.MULTILINE)
+        # The counter's references are weak, so the linker would drop a library that only they need.
+        flags = ["-Wl,--no-as-needed", *(options.get("extra_ldflags") or []), str(counter)]
+        flags += [f"-Wl,--wrap={name}" for name in wrapped]
+        major, minor = divmod(self._chip.capability, 10)
+        # From Hopper on, instructions such as wgmma exist only in the chip's own variant of its architecture.
+        os.environ["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}a" if major >= 9 else f"{major}.{minor}"
         kills = oom_kills()
         try:
             module = self._build(**{**options, "extra_ldflags": flags, "build_directory": str(folder)})

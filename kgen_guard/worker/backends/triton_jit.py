@@ -135,6 +135,7 @@ class TritonBackend:
         return compiled
 
     def _replay(self, graph: Any) -> None:
+        self._log.graph_replays += 1
         for name, own in self._captured.items():
             self._log.count(name, own, configs=self._config_count)
         if self._mode != "suppress":

@@ -101,7 +101,7 @@ class Sizing:
         return " ".join(names)
 
     def resized(self, start: Sizes, changes: Sizes) -> Sizes | None:
-        sizes = dict(start)
+        sizes, changes = dict(start), {name: size for name, size in changes.items() if name in self.nominal}
         for name, wanted in changes.items():
             sizes = self._nearest(sizes, name, wanted) or sizes
         if sizes == start:
@@ -138,8 +138,9 @@ class Sizing:
     def _shrunk(self, start: Sizes, budget: int, keep: Iterable[str] = ()) -> Sizes:
         """Halve axes until the work fits, batches first and then the longest. Halving keeps sizes divisible."""
         sizes, budget = dict(start), max(budget, self._least_work)
-        batches = [name for name in sizes if "batch" in name.lower()]
-        for names, floor in ((batches, 4), (sizes, 32), (batches, 2), (sizes, 16), (sizes, 8), (sizes, 4)):
+        axes = list(self.nominal)
+        batches = [name for name in axes if "batch" in name.lower()]
+        for names, floor in ((batches, 4), (axes, 32), (batches, 2), (axes, 16), (axes, 8), (axes, 4)):
             free = [name for name in names if name not in keep]
             while self.work(sizes) > budget and (free := [name for name in free if sizes[name] >= 2 * floor]):
                 name = max(free, key=sizes.__getitem__)
