@@ -16,6 +16,7 @@ from kgen_guard.probing.screening import fallback
 from kgen_guard.toolchain.dispatch import OpMode, computes
 
 _UNSEEN_SEED = 7919
+_MOST_WORK = 2**26
 
 
 class Integrity(Gate):
@@ -54,7 +55,8 @@ def _check_own_work(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         return
     if op.contract.torch_layers and (left := sorted({call.name for call in run.observation.torch_ops})):
         yield Note(f"left to torch: {', '.join(left)}")
-    if context.oracle.is_large(run.probe):
+    if op.work(run.probe.sizes) > _MOST_WORK:
+        yield Note("launches were not suppressed, since it runs only at sizes too large for that")
         return
     repeated = context.observe(seen).observation.launches
     # A call on other values comes between, so that a workspace which is merely kept does not hold the answer.
