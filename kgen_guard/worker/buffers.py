@@ -104,12 +104,13 @@ def poison_free_memory(device: torch.device) -> None:
 
     An extension that asks the allocator directly gets such memory, and not a poisoned buffer of ours.
     """
-    for segment in torch.cuda.memory_snapshot():  # type: ignore[no-untyped-call]
+    for segment in torch.cuda.memory_snapshot():
         if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
             continue
         for block in segment["blocks"]:
             if block["state"] == "inactive":
-                torch._C._construct_storage_from_data_pointer(block["address"], device, block["size"]).fill_(NAN_POISON)
+                storage = torch._C._construct_storage_from_data_pointer(block["address"], device, block["size"])
+                storage.fill_(NAN_POISON)  # type: ignore[attr-defined]
     torch.cuda.synchronize(device)
 
 
