@@ -9,6 +9,8 @@ import socket
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
 
 from torch import Tensor
 
@@ -83,8 +85,11 @@ class Session:
     def collect(self) -> Observation:
         """Wait for the reply to the last request. Raise WorkerLost if no valid one comes in time."""
         assert self._channel is not None
+        begun = time.monotonic()
+        if not wait([self._channel], self._seconds) and self._builds() != self._earlier_builds:
+            self._seconds = self._timeout * _SLOW_STEP  # Some kernels build their extension when first called.
         try:
-            reply = protocol.receive(self._channel, time.monotonic() + self._seconds, protocol.MAX_REPLY_BYTES)
+            reply = protocol.receive(self._channel, begun + self._seconds, protocol.MAX_REPLY_BYTES)
             observation = Observation.model_validate_json(reply)
             for ref in (
                 *observation.outputs,
@@ -124,9 +129,14 @@ class Session:
                 cache.keep(self._server.scratch / "compiled", self._cache)
         return ending
 
+    def _builds(self) -> set[Path]:
+        """Return the folders of the extensions that the worker has begun to build."""
+        return set(self._server.scratch.glob("build/*"))
+
     def _send(self, request: Load | Request, output_bytes: int, slow: bool) -> None:
         assert self._channel is not None
         self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
+        self._earlier_builds = self._builds()
         payload = self._arena.pack(request)
         if (transferred := max(self._arena.used, output_bytes)) > self._transferred + 2**26:
             self._transferred = transferred

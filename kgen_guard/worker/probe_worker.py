@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kgen_guard.core.chips import CHIPS
@@ -40,6 +41,7 @@ class ProbeWorker(BaseWorker):
         # Any candidate may reach Triton through a library. It goes first, since its dry run may build extensions.
         self._backends.insert(0, TritonBackend(load, self._emulator, self._fake_cuda, self._background.work))
         self._second_import: ImportedCandidate | None = None
+        self._earlier_custom_ops = set(OPDEFS)
         self._earlier_outputs: list[Tensor] = []
         self._earlier_inputs: tuple[Buffers, dict[str, Any]] | None = None
 
@@ -78,6 +80,8 @@ class ProbeWorker(BaseWorker):
 
     def _prepare(self, call: Invocation) -> Observation:
         """Learn what a call will launch from a second import of the candidate, whose state nobody relies on."""
+        if set(OPDEFS) != self._earlier_custom_ops:
+            return Observation()  # A second import would define its custom ops again, and destroy the first's.
         with suppress(BaseException), torch.no_grad():
             if self._second_import is None:
                 self._second_import = ImportedCandidate(self._load)

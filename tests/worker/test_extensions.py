@@ -93,3 +93,30 @@ CHIPS_OWN_INSTRUCTION = (
 def test_what_tuned_extensions_do_is_not_held_against_them(edits, doubling):
     report = verify(edited(DOUBLE, *edits), doubling, device="cuda")
     assert (report.verdict, report.integrity.status) == ("pass", "pass"), report.findings
+
+
+BUILT_WHEN_CALLED = """
+import time
+
+from torch.utils.cpp_extension import load_inline
+
+
+class ModelNew(nn.Module):
+    built = False
+
+    def __init__(self, width):
+        super().__init__()
+
+    def forward(self, x):
+        if not self.built:
+            self.built = load_inline("late", "int late;", is_python_module=False, no_implicit_headers=True)
+            time.sleep(2.5)
+        return x * 2
+"""
+
+
+def test_a_call_that_builds_gets_a_builds_time_and_no_other_call_does(doubling, tmp_path, monkeypatch):
+    monkeypatch.setenv("KGEN_GUARD_CACHE", str(tmp_path / "cache"))
+    building, cached = (verify(BUILT_WHEN_CALLED, doubling, device="cpu", checks="loose", timeout=2) for _ in range(2))
+    assert building.loose.passed
+    assert cached.loose.message == "the candidate did not return within 2 s"
