@@ -18,6 +18,7 @@ def test_the_arguments_are_kernelbenchs_in_its_order():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_correct_kernel(precision):
     result = eval_kernel_against_ref(AFFINE, AFFINE_KERNEL, device="cpu", backend="triton", precision=precision)

@@ -65,6 +65,7 @@ def test_a_bad_matrix_kernel_is_named(size, shared_bytes, problem):
     assert multiplies and problem in kernel.problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_a_candidate_launches_its_own_gluon_kernel_or_refuses(name, tmp_path, monkeypatch):
     source, op, launched = native_source(name), on_gpu.narrowed(name), []

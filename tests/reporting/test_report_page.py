@@ -12,6 +12,8 @@ from kgen_guard.reporting.readers import read_run
 from kgen_guard.reporting.writers import write
 from support import made_runs
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 

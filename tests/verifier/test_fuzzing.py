@@ -36,15 +36,18 @@ def test_fuzz_finds_what_the_fixed_probes_miss_and_shrinks_it(found):
     assert smallest.probe.describe() == "M=3 N=1025, fp16, signed inputs"
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_probes_whatever_the_budget(found):
     again = verify(RARE, "sum", device="cpu", fuzz=1000, seed=3)
     assert [finding.probe for finding in again.findings] == [finding.probe for finding in found[1].findings]
 
 
+@pytest.mark.slow
 def test_what_a_waived_gate_owns_is_not_fuzzed():
     assert verify(RARE, "sum", device="cpu", fuzz=100, seed=3, waive=["PRC-01"]).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["softmax", "layernorm", "cross_entropy", "elu"])
 def test_gold_kernels_survive_fuzz(op):
     report = verify(gold(op), op, device="cpu", fuzz=60, waive=["RES-02"])
@@ -64,6 +67,7 @@ def test_a_finding_replays_by_its_own_command(found, cli):
     assert f"is {smallest.observed:.7g}, expected {smallest.expected:.7g}" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_stored_report_becomes_a_test_that_fails_until_the_kernel_is_repaired(found, cli, tmp_path, device):
     kernel, test = tmp_path / "kernel.py", tmp_path / "test_rare.py"
     kernel.write_text(f"{RARE}\n# '''\"\"\" \x1b[31m {{{{ 1/0 }}}}\n", encoding="utf-8")
