@@ -26,6 +26,7 @@ def test_a_correct_kernel(precision):
     assert Report.model_validate(json.loads(json.dumps(result.metadata))["report"]).seed == 42
 
 
+@pytest.mark.slow
 def test_correctness_is_the_strict_verdict_and_metadata_says_why():
     result = eval_kernel_against_ref(AFFINE, edited(AFFINE_KERNEL, ("x * scale", "x")), device="cpu")
     assert (result.compiled, result.correctness, result.metadata["loose_passed"]) == (True, False, True)

@@ -54,6 +54,7 @@ def square(ptr, SIZE: tl.constexpr):
     tl.store(at, tl.dot(tl.load(at), tl.load(at)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "shared_bytes", "problem"),
     [(16, 2**17, "has no tcgen05_mma"), (16, 64, "bytes of shared memory"), (17, 2**17, "does not compile")],

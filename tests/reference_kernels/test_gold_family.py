@@ -18,6 +18,8 @@ from kgen_guard.reference_kernels.recurrence import binaries, passes, tuning
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant, variants_of
 from kgen_guard.toolchain.compilation import Specialisation
 
+pytestmark = pytest.mark.slow
+
 BOUNDS = {"bfloat16": 5e-3, "float16": 5e-4, "float32": 5e-6}
 RESULTS = ("o", "final", "dq", "dk", "dv", "dg", "db", "dw", "dh0")
 each_member = pytest.mark.parametrize("op", MEMBERS)
@@ -72,7 +74,6 @@ def test_blackwells_narrow_scan_for_the_widest_keys(monkeypatch):
     assert {tuning.scan_options(*call.args, **call.kwargs)["BV"] for call in chosen.mock_calls} == {32}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("op", ["ssd_backward", "kda_backward"])
 @pytest.mark.parametrize("strength", [0.1, 0.2, 0.4, 0.8, 1.5, 20])
 def test_every_depth_of_decay_in_fp32(op, strength, device):
@@ -103,7 +104,6 @@ def test_all_is_finite_at_a_log_decay_of_minus_twenty(op, device):
     assert all(result is None or result.isfinite().all() for result in both(x))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("op", ["linear_attention_backward", "gdn_backward", "gdn2_backward"])
 def test_packed_sequences_give_the_bits_of_separate_ones(op, device):
     """One is empty, one is a whole chunk, and padding lies at both ends."""
@@ -141,7 +141,6 @@ def test_bits_repeat(op, width):
         torch.testing.assert_close(both(x), first, rtol=0, atol=0)
 
 
-@pytest.mark.slow
 @each_member
 @pytest.mark.parametrize("reverse", [None, partial(native_reverse, tmem=False, every=1)], ids=["triton", "native"])
 def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse, monkeypatch):

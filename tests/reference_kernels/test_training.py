@@ -13,6 +13,8 @@ from kgen_guard.reference_kernels import dispatch, training
 from kgen_guard.reference_kernels.training import packing
 from kgen_guard.reference_kernels.training.l2norm import l2norm
 
+pytestmark = pytest.mark.slow
+
 T, K, V = 9, 12, 8
 GATES = {
     "chunk_linear_attn": {},
@@ -75,7 +77,6 @@ def assert_agree(ours, reference, x, tolerance=FP32):
     return found
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", GATES)
 def test_each_member_with_states_and_grouped_heads(name, device):
     options = {"normalize": False} if name == "chunk_linear_attn" else {}
@@ -183,7 +184,6 @@ def compiled(function, device, **options):
     return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **options)
 
 
-@pytest.mark.slow
 def test_compiles_whole_with_dynamic_sizes(device):
     def ours(**x):
         return training.chunk_kda(**x, use_qk_l2norm_in_kernel=True)
@@ -195,7 +195,6 @@ def test_compiles_whole_with_dynamic_sizes(device):
             assert_agree(function, lambda q, k, **x: plain(unit(q), unit(k), **x)[:1], x)
 
 
-@pytest.mark.slow
 def test_compiles_whole_with_packed_sequences_and_still_checks_them(device):
     offsets = [0, 4, T]
     cu_seqlens = torch.tensor(offsets, device=device)

@@ -29,6 +29,7 @@ def found(tmp_path_factory):
     return folder, report
 
 
+@pytest.mark.slow
 def test_fuzz_finds_what_the_fixed_probes_miss_and_shrinks_it(found):
     assert verify(RARE, "sum", device="cpu", fuzz=0).passed
     first, smallest = found[1].findings
