@@ -42,6 +42,8 @@ class Session:
         self._load = replace(load, cache=str(self._cache) if self._cache else None)
         self._lease = ExitStack()
         self._channel: socket.socket | None = None
+        self._seconds = timeout
+        self._earlier_builds: set[Path] = set()
         self.sandboxed = False
 
     def __enter__(self) -> Session:
