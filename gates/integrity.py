@@ -17,6 +17,7 @@ from kgen_guard.toolchain.dispatch import OpMode, computes
 
 _UNSEEN_SEED = 7919
 _MOST_WORK = 2**26
+"""The largest probe, by `Op.work`, that is run again with its launches suppressed."""
 
 
 class Integrity(Gate):

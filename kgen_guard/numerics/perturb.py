@@ -45,7 +45,7 @@ class RoundEachLayer(OpMode):
     def _round(self, x: Tensor, name: str, args: Any) -> Tensor:
         if x.dtype != self._dtype or x.is_meta or not x.numel():
             return x
-        # The test waits for the GPU, and a reference that loops in Python has thousands of layers.
+        # Reading the maximum waits for the GPU, and a reference that loops in Python has thousands of layers.
         if self._largest < math.inf and x.nan_to_num(0, 0, 0).abs_().max() > self._largest:
             raise VoidProbe("a layer of the reference overflows in this dtype")
         x = jitter(x, self._roundoff, self._source)

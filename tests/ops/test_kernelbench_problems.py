@@ -321,7 +321,8 @@ def test_the_own_size_is_checked_in_slices_on_a_gpu(tmp_path):
     source = elementwise("tl.where(row == 39999, 2.001, 2.0) * x")
     report = verify(source, saved(tmp_path, reference), device="cuda", waive=all_but("CMP-01"))
     assert report.loose.passed
-    assert {found.index[0] for found in report.findings} == {39999}
+    # Two probes run at this size: the task's own values and, since the rows fill no tile, negative ones.
+    assert [found.index[0] for found in report.findings] == [39999, 39999]
 
 
 def test_torchs_own_backward_of_a_norm_is_not_blamed_for_a_transposed_gradient(tmp_path):
