@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from kgen_guard.numerics.budget import Expected, budget, growth
-from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, RoundEachLayer, RoundProductOperands, jitter
+from kgen_guard.numerics.perturb import FP32_ROUNDOFF, TF32_ROUNDOFF, InjectRounding, jitter
 from kgen_guard.numerics.quantisation import Quantisers
 from kgen_guard.ops import patterns
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
@@ -122,17 +122,14 @@ class Derivation:
         largest = math.inf
         if op.is_composite and not self._rounds_as_written():
             largest = torch.finfo(TORCH_DTYPES[self._probe.dtype]).max
-        by_layer = op.is_composite or (op.rounds_statistics and of_layers <= _KINK_REACH * FP32_ROUNDOFF)
+        if not (op.is_composite or (op.rounds_statistics and of_layers <= _KINK_REACH * FP32_ROUNDOFF)):
+            of_layers = 0.0
         for _ in range(self._runs):
             # A weight meets a jittered operand in every product, so jittering it as well would add little.
             inputs = (name for name in wide.floating if of_inputs and name in wide.inputs)
             shaken = wide.with_values({name: jitter(wide.inputs[name], of_inputs, source) for name in inputs})
-            with ExitStack() as modes:
-                if by_layer:
-                    modes.enter_context(RoundEachLayer(of_layers, largest, source, self._precision))
-                if of_products:
-                    modes.enter_context(RoundProductOperands(of_products, source, self._precision))
-                modes.enter_context(self._same_steps())
+            rounding = InjectRounding(of_layers, of_products, largest, source, self._precision)
+            with rounding if of_layers or of_products else nullcontext(), self._same_steps():
                 moved = floating(self._run(shaken))
             for name, y in self._floats.items():
                 torch.fmax(worst[name], (moved[name] - y).abs_(), out=worst[name])
