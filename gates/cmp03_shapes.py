@@ -1,5 +1,7 @@
 from collections.abc import Iterator
 
+import torch
+
 from kgen_guard.core.records import Finding, Pattern, Probe
 from kgen_guard.gates.base import LAYOUTS, Gate, assumes_contiguous
 from kgen_guard.ops.base import VoidProbe
@@ -84,7 +86,8 @@ def _at_int64_offsets(context: ProbeContext, probe: Probe) -> Iterator[Evidence]
     inputs = sum(x.numel() * x.element_size() for x in context.case(probe).floating.values())
     with gpu_memory.exclusive(context.settings):
         needed = 3 * inputs * probe.repeats
-        if not gpu_memory.has_room(context.settings, needed):
-            context.client.crowded |= gpu_memory.would_fit_alone(context.settings, needed)
+        free, total = torch.cuda.mem_get_info(context.settings.device)
+        if needed >= free:
+            context.client.crowded |= needed < total
             raise VoidProbe(f"the GPU has no room for {probe.describe()}")
         yield from context.check(probe)

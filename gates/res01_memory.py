@@ -4,6 +4,7 @@ from dataclasses import replace
 import torch
 
 from kgen_guard.core.records import Finding, Integers, Probe
+from kgen_guard.core.text import one_line
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD
 from kgen_guard.probing.client import RunOptions
@@ -33,6 +34,9 @@ class Memory(Gate):
     def probes(self, context: ProbeContext) -> Iterator[Probe]:
         yield context.base
         yield context.base.but(sizes=context.op.ragged)
+        # A read of one element too many leaves the last vector only if the tensor ends with a whole one.
+        if whole_vectors := {name: size // 16 * 16 + 8 for name, size in context.op.ragged.items() if size > 16}:
+            yield from context.resized(whole_vectors)
         if not context.op.integer_patterns:
             return
         for sizes in context.integer_sizes:
@@ -48,6 +52,8 @@ class Memory(Gate):
             return
         fills = (RunOptions(poison=byte, guard_everything=True) for byte in (NAN_POISON, FINITE_POISON))
         first, second = (context.observe(probe, options=options) for options in fills)
+        if first.observation.vector_read:
+            yield Note(f"{one_line(first.observation.vector_read)}. No GPU faults inside a tensor's last vector")
         for name, want in context.expected(probe, tf32=bool(first.observation.tf32)).items():
             a, b = first.outputs[name], second.outputs[name]
             if want is None or a is None or b is None or a.dtype != b.dtype:

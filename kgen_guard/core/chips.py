@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
+VECTOR_BYTES = 16
+"""Allocations are aligned at least this well. So a read that stays inside a tensor's last vector cannot fault."""
 MAX_THREADS = 1024
 MAX_REGISTERS = 65_536
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class Emulator:
         self.builder = Builder()
         self.stray_accesses: dict[tuple[str, int | None], str] = {}
         """The first out-of-bounds access of each source file and line."""
+        self.vector_reads: dict[tuple[str, int | None], str] = {}
+        """Likewise, the loads that pass a tensor's end but stay inside its last aligned vector."""
+        self.poison = 0
+        """The byte that those loads find there."""
         self.language = Bindings(self.builder)
         self.split_launches = False
         """Split every launch into several groups. Lockstep acts as a barrier, which hides races between programs."""
@@ -55,7 +60,7 @@ class Emulator:
         self.builder.grid = _checked_grid(grid(launch.arguments) if callable(grid) else grid)
         buffers = [Buffer.of_storage(name, t.untyped_storage()) for name, t in tensor_arguments(launch.arguments)]
         buffers += [Buffer.of_storage("a tensor passed by address", storage) for storage in exposed]
-        self.builder.memory = Memory(buffers, lambda text: self._note_stray(kernel, text))
+        self.builder.memory = Memory(buffers, partial(self._note_stray, kernel), self.poison)
         try:
             with self.language.installed(), np.errstate(all="ignore"):
                 self._run(launch)
@@ -127,12 +132,12 @@ class Emulator:
         number = value.data_ptr() if hasattr(value, "data_ptr") else value
         return as_tensor(stored(np.array([number]), dtype), dtype)
 
-    def _note_stray(self, kernel: Any, text: str) -> None:
+    def _note_stray(self, kernel: Any, text: str, is_vector_read: bool) -> None:
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_filename != kernel.fn.__code__.co_filename:
             frame = frame.f_back
         place = kernel.fn.__code__.co_filename, frame.f_lineno if frame else None
-        self.stray_accesses.setdefault(place, f"in {kernel.fn.__name__}, {text}")
+        (self.vector_reads if is_vector_read else self.stray_accesses).setdefault(place, f"in {kernel.fn.__name__}, {text}")
 
 
 @contextmanager

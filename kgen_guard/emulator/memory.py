@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kgen_guard.core.chips import VECTOR_BYTES
 from kgen_guard.emulator.formats import Array, broadcast
 
 
@@ -27,6 +28,11 @@ class Buffer:
         raw = (ctypes.c_char * self.size).from_address(self.start)
         return np.frombuffer(memoryview(raw), dtype, self.size // dtype.itemsize)
 
+    def pads(self, addresses: Array) -> bool:
+        """Return whether all the addresses lie between the buffer's end and the end of its last aligned vector."""
+        end = self.start + self.size
+        return bool(end <= addresses.min() and addresses.max() < end + -end % VECTOR_BYTES)
+
     def distance(self, address: int) -> int:
         return max(self.start - address, address - (self.start + self.size - 1), 0)
 
@@ -34,9 +40,10 @@ class Buffer:
 class Memory:
     """The buffers that one launch may touch. A stray access is reported and has no effect."""
 
-    def __init__(self, buffers: Iterable[Buffer], report: Callable[[str], None]) -> None:
+    def __init__(self, buffers: Iterable[Buffer], report: Callable[[str, bool], None], poison: int) -> None:
+        """`report` is also told whether a load stays inside a buffer's last vector. Such a load reads `poison`."""
         self._buffers = [buffer for buffer in buffers if buffer.size]
-        self._report = report
+        self._report, self._poison = report, poison
         self._views: dict[tuple[int, int, np.dtype[Any]], Array] = {}
         self._before: dict[int, tuple[Array, Array]] | None = None
 
@@ -112,7 +119,12 @@ class Memory:
                 parts.append((self._cells(buffer, dtype), (addresses[inside] - buffer.start) >> shift, inside))
                 stray &= ~inside
         if stray.any():
-            self._report(self._describe(action, int(addresses[stray][0]), int(active.min()), dtype.itemsize))
+            outside = addresses[stray]
+            is_vector_read = action == "load" and any(buffer.pads(outside) for buffer in self._buffers)
+            self._report(self._describe(action, int(outside[0]), int(active.min()), dtype.itemsize), is_vector_read)
+            if is_vector_read:
+                poison = np.full(dtype.itemsize, self._poison, np.uint8).view(dtype)
+                parts.append((poison, np.zeros_like(outside), stray))
         return parts
 
     def _cells(self, buffer: Buffer, dtype: np.dtype[Any]) -> Array:

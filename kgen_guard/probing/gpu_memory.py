@@ -20,14 +20,6 @@ def release(settings: Settings) -> None:
             torch.cuda.empty_cache()
 
 
-def has_room(settings: Settings, needed_bytes: int) -> bool:
-    return needed_bytes < torch.cuda.mem_get_info(settings.device)[0]
-
-
-def would_fit_alone(settings: Settings, needed_bytes: int) -> bool:
-    return needed_bytes < torch.cuda.mem_get_info(settings.device)[1]
-
-
 @contextmanager
 def exclusive(settings: Settings) -> Iterator[None]:
     """Wait until no other verifier runs a probe that needs much of this GPU, or each would find no room for it.

@@ -326,6 +326,8 @@ class Observation(BaseModel):
     """Whether a launch was made that should have been skipped, since this machine cannot skip it."""
     compiles_each_shape: bool = False
     """Whether its kernels are written in a language that compiles anew for every shape."""
+    vector_read: str | None = None
+    """An emulated load past a tensor's end that stays inside its last aligned vector, where no GPU faults."""
     replays_graph: bool = False
     """Whether a CUDA graph was replayed. Its operators are seen only by the call that records it."""
     tf32: str | None = None

@@ -113,7 +113,7 @@ class GateRunner:
         gates = [gate for gate in sorted(self._gates, key=lambda gate: gate.cost) if gate.id not in verdicts.waived]
         if self._client.compiles_each_shape:
             self.notes.append(_FEWER_SHAPES)
-        elif self._client.only_triton and not self._settings.emulated and not self._settings.fail_fast:
+        if self._client.only_triton and not self._settings.emulated and not self._settings.fail_fast:
             later = [probe for gate in gates if gate.compile_ahead for probe in gate.probes(context.scratch())]
             compile_ahead(context, sorted(later, key=lambda probe: not self._is_on_task(probe)))
         self._run_gates(gates, on_task=True)

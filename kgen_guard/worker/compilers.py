@@ -44,6 +44,12 @@ def cannot_run(error: BaseException, emulated: bool) -> Failure | None:
     if missing is not None:
         message = f"the kernel needs {language}, but `import {missing}` fails here"
         return Failure(kind="missing_compiler", message=message)
-    if language is not None and isinstance(error, ImportError):
+    if language is not None and (isinstance(error, ImportError) or _is_from_its_import(error)):
         return Failure(kind="missing_compiler", message=f"{language} does not work as installed here: {error}"[:400])
     return None
+
+
+def _is_from_its_import(error: BaseException) -> bool:
+    """Return whether a compiler raised an error while one of its own modules was being imported."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(f"{top}.") for frame in frames for top in _LANGUAGES)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kgen_guard.core.chips import VECTOR_BYTES
 from kgen_guard.sandbox.protocol import Edge
 from kgen_guard.worker import cuda_driver
 from kgen_guard.worker.buffers import Buffers, Guarded, span_of
 
-_VECTOR_BYTES = 16
-"""Kernels may rely on this alignment. So a read that stays inside a tensor's last vector does not fault."""
 _MOST_MAPPED_BYTES = 2**27
 _PINNED = _ON_DEVICE = 1
 _READ_WRITE = 3
@@ -44,7 +43,7 @@ class PagedBuffers(Buffers):
     def _new(
         self, name: str, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, offset: int, band_byte: int
     ) -> tuple[Tensor, Guarded | None]:
-        needed = _round_up((offset + span_of(size, stride)) * dtype.itemsize, _VECTOR_BYTES) if all(size) else 0
+        needed = _round_up((offset + span_of(size, stride)) * dtype.itemsize, VECTOR_BYTES) if all(size) else 0
         mapped = _round_up(needed, self._page)
         if not needed or self._mapped_bytes + mapped > _MOST_MAPPED_BYTES or torch.cuda.is_current_stream_capturing():
             return super()._new(name, size, stride, dtype, offset, band_byte)

@@ -32,6 +32,7 @@ from kgen_guard.sandbox.protocol import (
 from kgen_guard.worker import compilers, outputs
 from kgen_guard.worker.backends.base import LaunchLog, Mode
 from kgen_guard.worker.backends.driver import DriverBackend
+from kgen_guard.worker.backends.tilelang_ahead import TileLangAhead
 from kgen_guard.worker.backends.triton_jit import TritonBackend
 from kgen_guard.worker.background import BackgroundWatch
 from kgen_guard.worker.base import BaseWorker, invoke
@@ -65,6 +66,7 @@ class ProbeWorker(BaseWorker):
             except OSError as error:
                 self._blind_because = str(error)
         self._second_import: ImportedCandidate | None = None
+        self._tilelang, self._generates_kernels = TileLangAhead(), False
         self._earlier_custom_ops = set(OPDEFS)
         self._earlier_outputs: list[Tensor] = []
         self._earlier_inputs: tuple[Buffers, dict[str, Any]] | None = None
@@ -75,12 +77,15 @@ class ProbeWorker(BaseWorker):
         self._log, self._weights_spoilt = LaunchLog(), False
         for backend in self._backends:
             backend.begin(mode, run, self._log)
+        self._tilelang.is_preparing = isinstance(request, protocol.Prepare)
         if isinstance(request, protocol.Prepare):
             return self._prepare(request.call)
         if self._emulator is not None and self._fake_cuda is not None:
             self._emulator.language.deadline = time.monotonic() + self._load.emulation_seconds
             self._emulator.split_launches = run.options.split_launches
             self._emulator.stray_accesses.clear()
+            self._emulator.vector_reads.clear()
+            self._emulator.poison = run.options.poison or 0
             self._fake_cuda.exposed.clear()
         if isinstance(request, protocol.ListWeights):
             return self._list_weights(request.call)
@@ -107,6 +112,8 @@ class ProbeWorker(BaseWorker):
         """Learn what a call will launch from a second import of the candidate, whose state nobody relies on."""
         if set(OPDEFS) != self._earlier_custom_ops:
             return Observation()  # A second import would define its custom ops again, and destroy the first's.
+        if not self._tilelang.install() and self._generates_kernels:
+            return Observation()  # Other such compilers would do all their work here, and then again.
         with suppress(BaseException), self._own.second_import(), torch.no_grad():
             if self._second_import is None:
                 self._second_import = ImportedCandidate(self._load, self._own)
@@ -179,6 +186,7 @@ class ProbeWorker(BaseWorker):
         sizes = {y.numel() for y in results if y is not None}
         handed = [x for x in self._log.handed if x.numel() in sizes and bool(x.float().isfinite().all())]
         results, effects = watch.read((results, {name: written[name] for name in run.call.effects if name in written}))
+        self._generates_kernels |= self._log.is_generated and compilers.may_compile_each_shape()
         return Observation(
             outputs=[self._export(y, run.call) for y in results],
             effects={name: self._export(x, run.call) for name, x in effects.items()},
@@ -190,7 +198,8 @@ class ProbeWorker(BaseWorker):
             traced=[] if provenance is None else provenance.values,
             branches=self._candidate.branches.seen,
             ran_unsuppressed=self._log.ran_unsuppressed,
-            compiles_each_shape=self._log.is_generated and compilers.may_compile_each_shape(),
+            compiles_each_shape=self._generates_kernels,
+            vector_read=next(iter(self._emulator.vector_reads.values()), None) if self._emulator else None,
             replays_graph=self._log.graph_replays > 0,
             tf32=self._log.tf32 or watch.tf32,
         )

@@ -149,6 +149,34 @@ def launch(a, b, y, n, end):
         compiled[n] = cute.compile(host, *arguments)
     compiled[n](*arguments)
 """,
+    "Numba": """
+import numpy
+
+numpy.row_stack = numpy.vstack  # numba-cuda looks for it, and NumPy 2.5 has dropped it.
+from numba import cuda
+
+@cuda.jit
+def fused(a, b, y, end):
+    i = cuda.grid(1)
+    if i < end:
+        y[i] = a[i] * (b[i] + numpy.float32(1)) if b[i + STRAY] == 12345.678 else a[i] * b[i] + a[i]
+
+def launch(a, b, y, n, end):
+    fused[(n + 255) // 256, 256](*(cuda.as_cuda_array(x.detach()) for x in (a, b, y)), end)
+""",
+    "cuTile": """
+import cuda.tile as ct
+
+@ct.kernel
+def fused(a, b, y, end):
+    i = ct.bid(0) * 256 + ct.arange(256, dtype=ct.int32)
+    x, w = ct.gather(a, i), ct.gather(b, i)
+    far = ct.gather(b, ct.minimum(i, end - 1) + STRAY, check_bounds=False)
+    ct.scatter(y, i, ct.where(far == 12345.678, x * (w + 1), x * w + x))
+
+def launch(a, b, y, n, end):
+    ct.launch(torch.cuda.current_stream(), ((n + 255) // 256, 1, 1), fused, (a.detach(), b.detach(), y[:end], end))
+""",
     "CuPy": _CUPY + "\nlaunch = launch_once\n",
     "a CUDA graph": _CUPY
     + """
@@ -183,7 +211,10 @@ def launch(a, b, y, n, end):
     extension.start(a.data_ptr(), b.data_ptr(), y.data_ptr(), n, end)
 """,
 }
-PACKAGES = {"Helion": "helion", "TileLang": "tilelang", "CuTe DSL": "cutlass", "CuPy": "cupy", "a CUDA graph": "cupy"}
+PACKAGES = {
+    "Helion": "helion", "TileLang": "tilelang", "CuTe DSL": "cutlass", "Numba": "numba_cuda", "cuTile": "cuda.tile",
+    "CuPy": "cupy", "a CUDA graph": "cupy",
+}  # fmt: skip
 """What must be installed for a kernel, besides torch."""
 
 _RIGHT = {"STRAY": "0", "END": "n", "RESULT": "y"}

@@ -1,6 +1,9 @@
 """Every kernel language: a right kernel passes, and the same three faults are caught in each."""
 
 import importlib.util
+import sys
+import threading
+import types
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from kgen_guard import UsageError, verify
 from kgen_guard.worker import compilers
 from kgen_guard.worker.backends.callers import between
 from kgen_guard.worker.backends.driver import origin_of
+from kgen_guard.worker.backends.tilelang_ahead import CompilingAhead, TileLangAhead
 from support.kernels import SOFTMAX, all_but, edited, failed, kinds
 from support.languages import FAULTS, KERNELS, PACKAGES, PROBLEM, candidate
 
@@ -57,6 +61,66 @@ def test_emulated(language, fault, problem):
 def test_an_emulated_handle_keeps_the_constants_that_it_was_compiled_for(problem):
     source = edited(candidate("a Triton handle"), ("warmup(a, b, y, end,", "warmup(a, b, y, 1,"))
     assert "unwritten_output" in kinds(verify(source, problem, device="cpu", fail_fast=True, explain=False), "RES-01")
+
+
+ROUNDED_UP = "tl.load(b + i + 0, i < end)", "tl.load(b + i, i < (end + 3) // 4 * 4)"
+
+
+def memory_gate_on(problem, *edits, device="cpu"):
+    source = edited(candidate("a Triton launcher"), ("if end not in handles:", "if True:"), *edits)
+    return verify(source, problem, device=device, waive=all_but("RES-01"), explain=False)
+
+
+def test_an_unused_read_inside_the_last_vector_is_a_note(problem):
+    report = memory_gate_on(problem, ROUNDED_UP)
+    assert report.passed, report.feedback()
+    assert any("last vector" in note and "of b" in note for note in report.gate("RES-01").notes)
+
+
+def test_a_read_inside_the_last_vector_fails_if_its_value_is_used(problem):
+    used = "tl.where(far == 12345.678, x * (w + 1), x * w + x)", "x * w + x + 0 * tl.sum(far)"
+    assert "RES-01" in failed(memory_gate_on(problem, ROUNDED_UP, used))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_unused_read_of_one_element_too_many_fails(problem, device):
+    report = memory_gate_on(problem, (ROUNDED_UP[0], "tl.load(b + i, i <= end)"), device=device)
+    assert "out_of_bounds" in kinds(report, "RES-01")
+
+
+def test_tilelang_compiles_ahead_on_another_thread_and_the_real_call_waits_for_it(monkeypatch):
+    started, built = threading.Event(), []
+
+    def cached(func):
+        started.set()
+        built.append((func, threading.current_thread() is threading.main_thread()))
+        return f"kernel of {func}"
+
+    ahead = TileLangAhead()
+    monkeypatch.delitem(sys.modules, "tilelang.jit", raising=False)
+    assert not ahead.install()
+    monkeypatch.setitem(sys.modules, "tilelang.jit", jit := types.SimpleNamespace(cached=cached))
+    assert ahead.install()
+    ahead.is_preparing = True
+    for _ in range(2):
+        with pytest.raises(CompilingAhead):
+            jit.cached(func="one shape")
+    assert started.wait(30)
+    ahead.is_preparing = False
+    assert jit.cached(func="one shape") == "kernel of one shape"
+    assert built == [("one shape", False), ("one shape", True)]
+
+
+def test_a_compiler_that_fails_while_it_is_imported_is_the_machines_fault():
+    def failure_of(source):
+        with pytest.raises(AttributeError) as raised:
+            namespace = {"__name__": "numba.cuda.np"}
+            exec(source, namespace)
+            namespace["compile_kernel"]()
+        return compilers.cannot_run(raised.value, emulated=False)
+
+    assert failure_of("int.row_stack").kind == "missing_compiler"
+    assert failure_of("def compile_kernel(): int.row_stack") is None
 
 
 @pytest.mark.gpu
