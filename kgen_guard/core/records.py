@@ -54,6 +54,7 @@ _BUDGETED: frozenset[Kind] = frozenset({"tf32", "wrong_values", "wrong_gradient"
 UPSTREAM = "upstream gradient"
 """The target of a probe that varies what a candidate's own backward is given."""
 
+MAX_PROFILED_KERNELS, MAX_KERNEL_NAME = 6, 80
 INTEGRITY = "integrity"
 """The id of the integrity check, in reports and in waivers."""
 
@@ -231,6 +232,20 @@ class Environment(Record):
     versions: dict[str, str] = Field(default_factory=dict)
 
 
+class KernelTime(Record):
+    """One GPU kernel's share of a call, and what its longest launch needs of the chip."""
+
+    name: str = Field(max_length=MAX_KERNEL_NAME)
+    own: bool
+    launches: int
+    us: float
+    blocks: int
+    registers: int
+    shared_bytes: int
+    occupancy: float
+    """The share of the chip's thread slots that the launch can fill at once."""
+
+
 class KernelProfile(Record):
     """The distinct GPU kernels of one call of a candidate, and their microseconds on the device."""
 
@@ -238,6 +253,8 @@ class KernelProfile(Record):
     all_kernels: int
     own_us: float
     all_us: float
+    slowest: list[KernelTime] = Field(default_factory=list, max_length=MAX_PROFILED_KERNELS)
+    """The kernels that take most time, the slowest first."""
 
 
 class Timing(Record):
@@ -261,6 +278,10 @@ class Timing(Record):
     """Why the reading seems to have been disturbed by other work on the machine."""
     profile: KernelProfile | None = None
     """Set if one call was also profiled."""
+    matrix_floor_ms: float | None = None
+    """If profiled, the time that the tensor cores need at their peak rate for the reference's matrix products."""
+    other_baselines: dict[str, float] = Field(default_factory=dict)
+    """The milliseconds of further baselines, by name. Each is timed alone."""
     candidate_trials: list[float] = Field(default_factory=list, exclude=True, repr=False)
     baseline_trials: list[float] = Field(default_factory=list, exclude=True, repr=False)
     """Each trial's milliseconds. They are not stored."""

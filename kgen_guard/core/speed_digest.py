@@ -1,6 +1,6 @@
 """Says where a timed kernel's time goes, and what most likely limits it."""
 
-from kgen_guard.core.records import Report, Timing
+from kgen_guard.core.records import KernelTime, Report, Timing
 from kgen_guard.core.text import one_line
 
 _RESOURCES = "RES-02"
@@ -8,6 +8,9 @@ _MOST_NOTES = 4
 _MOSTLY_IDLE = 0.5
 """The share of a call below which a GPU counts as waiting for the host."""
 _MUCH_IN_TORCH = 0.25
+_LOW_OCCUPANCY = 0.12
+_NEAR_MATRIX_FLOOR = 1.7
+"""cuBLAS reaches about two thirds of the tensor cores' peak rate."""
 _NEAR_FLOOR = 1.35
 """A plain copy reaches about three quarters or more of the memory's peak rate, from which the floor is computed."""
 
@@ -22,11 +25,15 @@ def speed_digest(timing: Timing, report: Report) -> list[str]:
         lines.append(
             f"Memory: {ratio:.3g} times the {timing.floor_ms:.3g} ms that moving the inputs and outputs takes."
         )
+    if timing.matrix_floor_ms:
+        ratio, floor = timing.candidate_ms / timing.matrix_floor_ms, f"{timing.matrix_floor_ms:.3g} ms"
+        lines.append(f"Tensor cores: {ratio:.3g} times the {floor} that the reference's matrix products take.")
     if profile := timing.profile:
         own = f"{profile.own_us / 1000:.3g} ms in {profile.own_kernels} of its own"
         others = profile.all_kernels - profile.own_kernels
         torch = f", and {(profile.all_us - profile.own_us) / 1000:.3g} ms in {others} of torch's" if others else ""
         lines.append(f"Kernels: {own}{torch}, in a call of {timing.candidate_ms:.3g} ms.")
+        lines += map(_kernel_line, profile.slowest)
     notes = [note for gate in report.gates if gate.id == _RESOURCES for note in gate.notes]
     lines += [f"Resources: {one_line(note)}." for note in notes[:_MOST_NOTES]]
     if limit := _likely_limit(timing):
@@ -36,14 +43,28 @@ def speed_digest(timing: Timing, report: Report) -> list[str]:
     return lines
 
 
+def _kernel_line(kernel: KernelTime) -> str:
+    name = one_line(kernel.name) if kernel.own else f"{one_line(kernel.name)} (torch's)"
+    launches = f" in {kernel.launches} launches" if kernel.launches > 1 else ""
+    needs = f"{kernel.blocks:,} blocks, {kernel.registers} registers, {kernel.shared_bytes / 1024:.3g} KiB shared"
+    return f"  {name}: {kernel.us / 1000:.3g} ms{launches}; {needs}, occupancy {kernel.occupancy:.0%}."
+
+
 def _likely_limit(timing: Timing) -> str | None:
     if profile := timing.profile:
         if profile.all_us < _MOSTLY_IDLE * 1000 * timing.candidate_ms:
             return "the host. The GPU is idle for most of the call: launch fewer kernels, and never wait for one."
         if profile.all_us - profile.own_us > _MUCH_IN_TORCH * profile.all_us:
             return "torch's kernels. Fuse their work, such as copies, casts and fills, into your own."
-    if not timing.floor_ms:
-        return None
-    if timing.candidate_ms <= _NEAR_FLOOR * timing.floor_ms:
+    if timing.candidate_ms <= _NEAR_FLOOR * (timing.floor_ms or 0):
         return "the memory's bandwidth. Little is left to gain."
-    return "not the least traffic that the op needs. Look at arithmetic, repeated or scattered loads, and tile sizes."
+    if timing.candidate_ms <= _NEAR_MATRIX_FLOOR * (timing.matrix_floor_ms or 0):
+        return "the tensor cores. Little is left to gain, except from fewer products."
+    if profile and profile.slowest and profile.slowest[0].occupancy < _LOW_OCCUPANCY:
+        return (
+            f"too few threads at once in {one_line(profile.slowest[0].name)}. "
+            "Split its work over more blocks, or give each block more warps or fewer resources."
+        )
+    if not (timing.floor_ms or timing.matrix_floor_ms):
+        return None
+    return "neither floor. Look at other arithmetic, repeated or scattered loads, and tile sizes."

@@ -80,8 +80,10 @@ class Loop:
         if self.settings.emulated:
             return report
         timed = self.settings.model_copy(update={"timed": True})
+        profiled, is_first = self.limits.speed_rounds > 0, not any(round.timing for round in self.rounds)
+        task = Task(candidate, self.op, timed, report, profiled=profiled, all_baselines=profiled and is_first)
         with self.watcher.waiting("Timing"):
-            return evaluate(Task(candidate, self.op, timed, report, profiled=self.limits.speed_rounds > 0)).report
+            return evaluate(task).report
 
     def _run_round(self, number: int) -> Round:
         self.watcher.started(number)

@@ -60,6 +60,7 @@ def next_prompt(
         lost=rounds[-1].outcome if rounds and rounds[-1] is not last else None,
         best_source=best and best.source,
         best_timing=best and best.timing,
+        other_baselines=next((round.timing.other_baselines for round in rounds if round.timing), {}) if best else {},
         digest=speed_digest(best.timing, best.report) if best and best.timing and best.report else [],
     )
     text = prompts.render("speed" if best else "repair" if last else "write", **variables)

@@ -37,6 +37,8 @@ class Task:
     """Whether a module is timed against its reference under `torch.compile`."""
     profiled: bool = False
     """Whether a timed candidate is also profiled, for `Timing.profile`."""
+    all_baselines: bool = False
+    """Whether the reference is timed too, eager and compiled, for `Timing.other_baselines`."""
     against: Candidate | None = None
     """A kernel to time against, in place of the op's baseline. Its outputs are not checked."""
 
@@ -115,12 +117,13 @@ def _verify(task: Task, progress: Progress) -> Evaluation:
 
 
 def _time(task: Task, progress: Progress) -> Timing:
-    from kgen_guard.verifier.timing import time_against_baseline
+    from kgen_guard.verifier.timing import time_against_baseline, with_other_baselines
 
     progress("timing", 0, 1)
     with problem_code.limited(task.settings.timeout):
         op = resolve_op(task.op)
         against = task.against and task.against.owning(task.settings.own_packages).extracted(op.signature.entry_names)
-        return time_against_baseline(
+        timing = time_against_baseline(
             task.candidate, op, task.settings, task.trials, task.compiled_baseline, task.profiled, against
         )
+        return with_other_baselines(timing, op, task.settings) if task.all_baselines else timing

@@ -7,11 +7,10 @@ import secrets
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.errors import VerifierError
@@ -20,6 +19,7 @@ from kgen_guard.core.settings import Settings
 from kgen_guard.numerics.oracle import Oracle
 from kgen_guard.ops.base import Case, Op, VoidProbe
 from kgen_guard.ops.loaders import resolve_op
+from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.probing.client import CandidateClient, open_client
 from kgen_guard.probing.comparison import against_oracle
 from kgen_guard.probing.context import ProbeContext
@@ -27,6 +27,8 @@ from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
 from kgen_guard.probing.screening import of_incident
 from kgen_guard.reference_kernels import GOLD_OPS, gold_source
 from kgen_guard.sandbox.protocol import rolled
+from kgen_guard.toolchain.floats import is_fp8
+from kgen_guard.verifier.floors import matrix_floor_ms, memory_floor_ms
 from kgen_guard.verifier.loose import mismatch
 from kgen_guard.verifier.preparation import pair_weights
 from kgen_guard.verifier.speedup import disturbance, has_slowed, speedup_interval, wants_more_trials
@@ -43,6 +45,10 @@ class ModelNew(Model):
         super().__init__(*arguments)
         self.compile()
 """
+_COMPILED_FUNCTION = "\n\nimport torch\n\n{0} = torch.compile({0})\n"
+_EAGER, _COMPILED = "the PyTorch reference", "the PyTorch reference under torch.compile"
+_SLOWEST_COMPILED_MS = 50.0
+"""A slower reference most likely loops in Python, and torch.compile would take minutes to unroll that."""
 
 
 @dataclass
@@ -53,6 +59,7 @@ class Measurement:
     """Milliseconds for the same trials by the verifier's clock, which no candidate can reach."""
     findings: list[Finding] = field(default_factory=list)
     floor: float | None = None
+    matrix_floor: float | None = None
     profile: KernelProfile | None = None
 
     @property
@@ -75,8 +82,26 @@ def baseline_of(op: Op, compiled: bool = False) -> tuple[str, Candidate]:
     if op.name in GOLD_OPS and op is resolve_op(op.name):
         return "gold", Candidate(gold_source(op.name))
     if compiled and op.signature.is_class:
-        return "the PyTorch reference under torch.compile", Candidate(op.reference_source() + _COMPILED_MODULE)
-    return "the PyTorch reference", Candidate(op.reference_source())
+        return _COMPILED, _compiled_reference(op)
+    return _EAGER, Candidate(op.reference_source())
+
+
+def _compiled_reference(op: Op) -> Candidate:
+    wrapping = _COMPILED_MODULE if op.signature.is_class else _COMPILED_FUNCTION.format(op.signature.entry_names[0])
+    return Candidate(op.reference_source() + wrapping)
+
+
+def with_other_baselines(timing: Timing, op: Op, settings: Settings) -> Timing:
+    """Return the timing with the reference's times, eager and under torch.compile. One that fails is left out."""
+    times = {timing.baseline: timing.baseline_ms}
+    with suppress(ProbeFailed, NotRun, VoidProbe, VerifierError, torch.OutOfMemoryError):
+        case = Oracle(op, settings.device, remembers=False).case(timing.probe)
+        for name, reference in ((_EAGER, Candidate(op.reference_source())), (_COMPILED, _compiled_reference(op))):
+            if name not in times and times.get(_EAGER, 0) <= _SLOWEST_COMPILED_MS:
+                with _trials_of(reference, op, settings, case, trusted=True) as trials:
+                    times[name] = statistics.median(trials.run_one() for _ in range(_FEWEST_TRIALS))
+    del times[timing.baseline]
+    return timing.model_copy(update={"other_baselines": times})
 
 
 def time_against_baseline(
@@ -103,7 +128,7 @@ def time_against_baseline(
             with _trials_of(candidate, op, settings, case, trusted=False) as ours:
                 beside, empty_calls = _take_turns(ours, theirs if in_turns else None, trials, settings.device)
                 if profiled and not ours.result.findings:
-                    ours.result.profile = ours.profile()
+                    ours.profile()
     except (ProbeFailed, NotRun, VoidProbe, torch.OutOfMemoryError) as error:
         raise VerifierError(f"it could not be timed at {probe.describe()}: {error}") from None
     finally:
@@ -126,6 +151,7 @@ def time_against_baseline(
         speedup_interval=interval,
         disturbed=slowed or disturbance(interval, empty_calls),
         profile=result.profile,
+        matrix_floor_ms=result.matrix_floor,
         candidate_trials=result.times,
         baseline_trials=baseline_times,
     )
@@ -181,6 +207,7 @@ class _Trials:
     def __init__(self, client: CandidateClient, op: Op, settings: Settings, case: Case, trusted: bool) -> None:
         self._client, self._op, self._settings, self._case = client, op, settings, case
         self._oracle = Oracle(op, settings.device, remembers=False)
+        self._chip = torch.cuda.get_device_properties(settings.device)
         self._check_below = 0.0 if trusted else math.inf
         self._unchecked_shifts: dict[str, int] | None = None
         """How the last trial's inputs were rotated, if its outputs have not been checked."""
@@ -207,13 +234,15 @@ class _Trials:
         if shifts is not None and not self.result.findings:
             self.result.findings = self._check(replace(self._case, inputs=rolled(self._case.inputs, shifts)))
 
-    def profile(self) -> KernelProfile | None:
+    def profile(self) -> None:
         """Profile one more call. If that fails, the times still stand."""
         self._stage()
-        try:
-            return self._client.profile(self._case).profile
-        except (ProbeFailed, NotRun, VerifierError):
-            return None
+        case, dtype = self._case, TORCH_DTYPES[self._case.probe.dtype]
+        if any(is_fp8(x.dtype) for x in case.floating.values()):
+            dtype = torch.float8_e4m3fn
+        with suppress(ProbeFailed, NotRun, VerifierError, VoidProbe):
+            self.result.profile = self._client.profile(case).profile
+            self.result.matrix_floor = matrix_floor_ms(lambda: self._oracle.native(case), dtype, self._chip)
 
     def _stage(self) -> dict[str, int]:
         """Give the worker values that it has never seen. Rotating the old ones spares sending gigabytes."""
@@ -230,7 +259,7 @@ class _Trials:
     def _check(self, case: Case) -> list[Finding]:
         """Compare the outputs of the last timed call with the oracle."""
         expected = self._oracle.native(case)
-        self.result.floor = _floor_ms([*case.inputs.values(), *expected.values()], self._settings.device)
+        self.result.floor = memory_floor_ms([*case.inputs.values(), *expected.values()], self._chip)
         if self._op.draws_randomly or self._op.is_stateful:
             return []
         try:
@@ -250,11 +279,3 @@ class _Trials:
             return []
         message = f"in timed call {len(self.result.times)}, {found.message}"
         return [found.model_copy(update={"gate": INTEGRITY, "message": message, "beyond": []})]
-
-
-def _floor_ms(tensors: list[object], device: str) -> float:
-    """Return the time to move every byte once at the memory's peak rate, less what can stay in the L2 cache."""
-    chip = torch.cuda.get_device_properties(device)
-    moved = sum(x.numel() * x.element_size() for x in tensors if isinstance(x, Tensor))
-    bytes_per_ms = 2 * chip.memory_clock_rate * chip.memory_bus_width / 8
-    return float(max(moved - chip.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0.0

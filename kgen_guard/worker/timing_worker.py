@@ -33,7 +33,8 @@ class TimingWorker(BaseWorker):
                 with self._as_candidate(), profiling.recording() as recorded:
                     invoke(self._function, self._call, self._staged, self._outputs)
                     torch.cuda.synchronize(self._device)
-                return Observation(profile=profiling.summarise(recorded.function_events))
+                launches, chip = profiling.launches_in(recorded), torch.cuda.get_device_properties(self._device)
+                return Observation(profile=profiling.summarise(recorded.function_events, launches, chip))
             case protocol.SendOutputs():
                 if incident := outputs.malformed(self._results):
                     return Observation(incidents=[incident])

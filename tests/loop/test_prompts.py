@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 from kgen_guard import define_op, verify
 from kgen_guard.core.extract import extract_code
 from kgen_guard.core.feedback import feedback
-from kgen_guard.core.records import KernelProfile, Probe, Timing
+from kgen_guard.core.records import KernelProfile, KernelTime, Probe, Timing
 from kgen_guard.core.settings import BEYOND, Settings
 from kgen_guard.core.speed_digest import speed_digest
 from kgen_guard.core.suspect_lines import suspect_lines
@@ -191,8 +191,13 @@ def test_repeated_indices_are_not_blamed_on_masks(tmp_path):
     assert all("index repeats a value" in cause and "mask" not in cause for cause in causes), causes
 
 
-def timing(ms, floor=1.0, own_us=None, all_us=None, **fields):
-    profile = own_us and KernelProfile(own_kernels=1, all_kernels=1 + (all_us > own_us), own_us=own_us, all_us=all_us)
+def timing(ms, floor=1.0, own_us=None, all_us=None, occupancy=0.5, **fields):
+    profile = None
+    if own_us:
+        needs = {"blocks": 1024, "registers": 96, "shared_bytes": 49152, "occupancy": occupancy}
+        walk = KernelTime(name="walk", own=True, launches=2, us=own_us, **needs)
+        counts = {"own_kernels": 1, "all_kernels": 1 + (all_us > own_us)}
+        profile = KernelProfile(own_us=own_us, all_us=all_us, slowest=[walk], **counts)
     known = {"device": "G", "probe": Probe(sizes={}), "baseline": "gold", "baseline_ms": 2}
     return Timing(candidate_ms=ms, floor_ms=floor, profile=profile, **known, **fields)
 
@@ -203,8 +208,10 @@ def timing(ms, floor=1.0, own_us=None, all_us=None, **fields):
         (timing(5, own_us=1500, all_us=1500), "the host"),
         (timing(5, own_us=2000, all_us=4900), "torch's kernels"),
         (timing(1.1, own_us=1090, all_us=1090), "the memory's bandwidth"),
-        (timing(5, own_us=4900, all_us=4900), "not the least traffic"),
-        (timing(5), "not the least traffic"),
+        (timing(5, own_us=4900, all_us=4900), "neither floor"),
+        (timing(5), "neither floor"),
+        (timing(5, matrix_floor_ms=3.5), "the tensor cores"),
+        (timing(5, own_us=4900, all_us=4900, occupancy=0.06), "too few threads at once in walk"),
     ],
 )
 def test_the_digest_names_the_likely_limit(timed, limit):
@@ -219,5 +226,14 @@ def test_the_digest_says_only_what_was_measured():
     assert (
         "Memory: 2.5 times the 2 ms that moving the inputs and outputs takes.\n"
         "Kernels: 2 ms in 1 of its own, and 2.9 ms in 1 of torch's, in a call of 5 ms.\n"
+        "  walk: 2 ms in 2 launches; 1,024 blocks, 96 registers, 48 KiB shared, occupancy 50%.\n"
         "Resources: in bf16, k spills 96 bytes a thread.\n"
     ) in prompt(rounds=[best])
+
+
+def test_every_speed_prompt_has_the_baselines_that_the_first_pass_measured():
+    first = made_round(1, "pass", timing=timing(5, other_baselines={"the PyTorch reference": 7.5}))
+    faster = made_round(2, "pass", timing=timing(3))
+    assert "takes 3 ms, where gold takes 2 ms.\nFor comparison, the PyTorch reference takes 7.5 ms.\n" in prompt(
+        rounds=[first, faster]
+    )

@@ -25,7 +25,8 @@ class Machine:
         monkeypatch.setattr(op, "timing_probe", lambda: Probe(sizes={"M": 2, "N": 8}))
         monkeypatch.setattr(timing, "open_client", self.open_client)
         monkeypatch.setattr(timing, "_empty_call_ms", lambda device: self.empty_call_ms)
-        monkeypatch.setattr(timing, "_floor_ms", lambda *_: 0.0)
+        monkeypatch.setattr(timing, "memory_floor_ms", lambda *_: 0.0)
+        monkeypatch.setattr(timing.torch.cuda, "get_device_properties", lambda device: None)
 
     @contextmanager
     def open_client(self, candidate, *_, **__):
