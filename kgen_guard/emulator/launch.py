@@ -137,7 +137,8 @@ class Emulator:
         while frame and frame.f_code.co_filename != kernel.fn.__code__.co_filename:
             frame = frame.f_back
         place = kernel.fn.__code__.co_filename, frame.f_lineno if frame else None
-        (self.vector_reads if is_vector_read else self.stray_accesses).setdefault(
+        found = self.vector_reads if is_vector_read else self.stray_accesses
+        found.setdefault(
             place, f"in {kernel.fn.__name__}, {text}"
         )
 
