@@ -19,6 +19,8 @@ from kgen_guard.reporting.records import Entry, Rates, Study, Tally
 
 _MOST_LINES_MATCHED = 3000
 """Matching lines takes quadratic time or worse, so a longer kernel is shown as replaced whole."""
+_REPLAY = re.compile(r"""(?P<command>kgen-guard \w+) (?:'[^']*'|"'"|[^\s'"])+(?P<rest>(?: .*)?)""", re.DOTALL)
+"""A command as `shlex.join` writes it, with its third word apart. `shlex.split` is too slow for a large page."""
 
 
 class StudyBuilder:
@@ -80,14 +82,10 @@ class StudyBuilder:
 
 def _replaying(found: Finding, kernel: Path) -> Finding:
     """Point a replay command at `kernel`. Attempts that gave the same code share a report, which names the first."""
-    try:
-        words = shlex.split(found.replay or "")
-    except ValueError:
+    if not (parts := _REPLAY.fullmatch(found.replay or "")):
         return found
-    if len(words) < 3 or words[0] != "kgen-guard":
-        return found
-    path = os.fsencode(kernel).decode(errors="backslashreplace")
-    return found.model_copy(update={"replay": shlex.join([*words[:2], path, *words[3:]])})
+    path = shlex.quote(os.fsencode(kernel).decode(errors="backslashreplace"))
+    return found.model_copy(update={"replay": f"{parts['command']} {path}{parts['rest']}"})
 
 
 def tally(
