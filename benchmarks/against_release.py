@@ -3,13 +3,16 @@
     python benchmarks/against_release.py OTHER_CHECKOUT [DEVICE [CASE ...]]
 
 Both run in this environment, one after the other, so keep the machine idle. Each line gives both times and outcomes.
+Besides the cases that run by default, `audit=KERNELS,PROBLEMS` audits a folder of kernels against a folder of problems.
 """
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parents[1]
@@ -108,14 +111,22 @@ def reward(checkout: Path, folder: Path, device: str) -> tuple[float, str]:
     return float(seconds), outcome
 
 
+def audit(checkout: Path, folder: Path, device: str, kernels: str, problems: str) -> tuple[float, str]:
+    paths = (Path(kernels).resolve(), "--problems", Path(problems).resolve())
+    seconds, _ = command(checkout, folder, "audit", *paths, "--device", device, "--out", "audit")
+    rows = map(json.loads, (folder / "audit/rows.jsonl").read_text().splitlines())
+    return seconds, str(dict(Counter(row["report"]["verdict"] if row.get("report") else "error" for row in rows)))
+
+
 CASES = {case.__name__: case for case in (second_verify, reward, cuda, loop)}
 
 if __name__ == "__main__":
     other, device = Path(sys.argv[1]).resolve(), sys.argv[2] if sys.argv[2:] else "auto"
-    for name in sys.argv[3:] or CASES:
-        results = []
+    for word in sys.argv[3:] or CASES:
+        name, _, paths = word.partition("=")
+        case, results = {**CASES, "audit": audit}[name], []
         for checkout in (other, HERE):
             with tempfile.TemporaryDirectory() as folder:
-                results.append(CASES[name](checkout, Path(folder), device))
+                results.append(case(checkout, Path(folder), device, *filter(None, paths.split(","))))
         (before, was), (after, now) = results
         print(f"{name}: {before:.1f} s ({was}), and here {after:.1f} s ({now}): {before / after:.2f} times", flush=True)

@@ -135,6 +135,7 @@ class Reward:
         distinct = list(dict.fromkeys(samples))
         # Stopping at a fault beyond the task would spare a kernel the fuzz, on which its task verdict rests too.
         options = {"fail_fast": not self._task_score, "explain": False, "timed": self._speed_weight > 0}
+        options["small_first"] = options["fail_fast"]  # No score needs the loose verdict.
         if self._remote:
             results = _on_server(self._remote, distinct, options)
         else:

@@ -76,6 +76,7 @@ class Pool:
         *,
         progress: Progress | None = None,
         deadline: float = math.inf,
+        small_first: bool = False,
         compiled_baseline: bool = False,
         profiled: bool = False,
         against: Candidate | None = None,
@@ -85,12 +86,14 @@ class Pool:
 
         This is for kernels from a model that may learn the probes. So unless the pool or the call was given a seed,
         each gets a fresh `fuzz_seed`. A verification that takes longer than `deadline` seconds is inconclusive.
-        `compiled_baseline`, `profiled` and `against` are those of `Task`.
+        `small_first`, `compiled_baseline`, `profiled` and `against` are those of `Task`.
         """
         if not self._is_seeded and "seed" not in options:
             options.setdefault("fuzz_seed", secrets.randbits(53))  # Any JSON reader keeps this many bits.
         task = self._task(candidate, op, options)
-        task = replace(task, compiled_baseline=compiled_baseline, profiled=profiled, against=against)
+        task = replace(
+            task, small_first=small_first, compiled_baseline=compiled_baseline, profiled=profiled, against=against
+        )
         return self._open().submit(Job(functools.partial(_evaluate, task), progress, deadline))
 
     def run(self, step: Callable[[Task, Progress], T], op: OpRef) -> Future[T]:

@@ -31,6 +31,8 @@ class Task:
     """The candidate's report, if it is verified already and only needs timing."""
     replay: tuple[str, Probe] | None = None
     """A gate and a probe to run in place of all the checks."""
+    small_first: bool = False
+    """Whether one small probe goes first. If it shows the kernel wrong on the task, even the loose check is spared."""
     trials: int = 30
     """How many calls are timed."""
     compiled_baseline: bool = False
@@ -113,7 +115,7 @@ def _verify(task: Task, progress: Progress) -> Evaluation:
     with problem_code.limited(task.settings.timeout):
         op = resolve_op(task.op)
         candidate = task.candidate.extracted(op.signature.entry_names)
-        return Evaluation(candidate, run_checks(candidate, op, task.settings, progress, task.replay))
+        return Evaluation(candidate, run_checks(candidate, op, task.settings, progress, task.replay, task.small_first))
 
 
 def _time(task: Task, progress: Progress) -> Timing:

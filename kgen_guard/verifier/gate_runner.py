@@ -19,7 +19,7 @@ from kgen_guard.ops.base import Op, VoidProbe
 from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import ProbeFailed
+from kgen_guard.probing.evidence import NotRun, ProbeFailed
 from kgen_guard.probing.results import ProbeResult
 from kgen_guard.toolchain.threads import single_threaded
 from kgen_guard.verifier.explain.explanation import attribute, explain
@@ -53,9 +53,14 @@ class GateRunner:
         self.loose = LooseResult(passed=False, tolerance=settings.tolerance, message="the loose check did not run")
         self.notes = list(op.warnings)
 
-    def run(self) -> None:
-        """Run every check, and explain the first fault."""
-        self._guarded(self._run_all)
+    def run(self, small_first: bool = False) -> None:
+        """Run every check, and explain the first fault. For `small_first`, see `Task`."""
+
+        def steps() -> None:
+            if not (small_first and self._base_probe_rejects()):
+                self._run_all()
+
+        self._guarded(steps)
         self._guarded(self._explain)
 
     def replay(self, gate_id: str, probe: Probe) -> None:
@@ -99,6 +104,30 @@ class GateRunner:
             if verdicts.findings():
                 self.notes.append(f"The findings may be incomplete: {reason}")
         gpu_memory.release(self._settings)
+
+    def _base_probe_rejects(self) -> bool:
+        """Run the base probe alone, and return whether that shows wrong values on the task. Nothing else is kept."""
+        context, values = self.context, by_id(_VALUES)
+        # Where only the task's sizes count, a kernel may settle on the first size that it meets.
+        if self._settings.checks == "loose" or "size" in self._settings.allowed or _VALUES in self.verdicts.waived:
+            return False
+        try:
+            pair_weights(context)
+            if isinstance(outcome := context.outcome(context.base), ProbeFailed):
+                raise outcome
+        except (ProbeFailed, VoidProbe, NotRun):
+            if self._client.abandoned:
+                raise
+            return False  # It may take only the task's own sizes.
+        if outcome.finding is None or outcome.finding.beyond:
+            return False
+        context.base_is_sound = False
+        if (found := self._grader.grade(values, outcome.finding)).beyond:
+            return False
+        self.verdicts.builders[_VALUES].probes += 1
+        self.verdicts.add(_VALUES, found)
+        self.verdicts.skip_the_rest("stopped at the first failure")
+        return True
 
     def _run_all(self) -> None:
         context, verdicts = self.context, self.verdicts

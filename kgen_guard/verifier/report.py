@@ -33,7 +33,12 @@ _EMULATION_NOTE = (
 
 
 def run_checks(
-    candidate: Candidate, op: Op, settings: Settings, progress: Progress, replay: tuple[str, Probe] | None = None
+    candidate: Candidate,
+    op: Op,
+    settings: Settings,
+    progress: Progress,
+    replay: tuple[str, Probe] | None = None,
+    small_first: bool = False,
 ) -> Report:
     """Run every check, or only the gate and probe in `replay`. If the machine fails, start again once."""
     started = time.monotonic()
@@ -42,7 +47,7 @@ def run_checks(
         with open_client(candidate, op, settings, earlier_fault=earlier_fault) as client:
             runner = GateRunner(op, settings, client, progress)
             if replay is None:
-                runner.run()
+                runner.run(small_first)
             else:
                 op.require(replay[1])
                 runner.replay(*replay)

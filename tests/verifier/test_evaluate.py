@@ -5,9 +5,13 @@ from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Probe, Timing
 from kgen_guard.core.settings import Settings
 from kgen_guard.ops.loaders import OpRef, resolve_op
+from kgen_guard.ops.loaders.kernelbench import load_problem
 from kgen_guard.verifier.evaluate import Evaluation, Task, evaluate
+from kgen_guard.verifier.options import resolve
 from kgen_guard.verifier.timing import baseline_of
+from support.kernels import all_but, edited
 from support.made_reports import finding, report
+from support.problems import AFFINE, AFFINE_KERNEL
 
 PASSED, FAILED = report(), report(finding("CMP-01"))
 NO_ROOM = report(verdict="inconclusive", reason="any words", reason_code="out_of_memory")
@@ -69,3 +73,24 @@ def test_an_op_without_a_gold_kernel_is_timed_against_its_reference(monkeypatch)
     scope = {}
     exec(baseline.source, scope)
     assert (name, scope["relu"]) == ("the PyTorch reference", relu.function)
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict", "task", "loose_ran"),
+    [
+        (("tl.sigmoid(x * scale)", "tl.sigmoid(x + scale)"), "fail", "fail", False),
+        (("x * scale)", "x * scale) + (n == BASE_ELEMENTS)"), "fail", "pass", True),
+        (("        y = torch", "        assert x.numel() != BASE_ELEMENTS\n        y = torch"), "fail", "pass", True),
+        (("import torch\n", "import nothing_of_this_name\n"), "fail", "fail", False),
+    ],
+    ids=["wrong everywhere", "wrong only when small", "raises only when small", "does not import"],
+)
+def test_a_small_probe_spares_the_loose_check_only_if_the_kernel_is_wrong_on_the_task(edit, verdict, task, loose_ran):
+    op = load_problem(AFFINE, None, None)
+    source = edited(AFFINE_KERNEL, edit).replace(
+        "BASE_ELEMENTS", str(op.aligned["batch_size"] * op.aligned["out_features"])
+    )
+    settings = resolve(device="cpu", fail_fast=True, explain=False, waive=all_but("CMP-01", "CMP-03"), fuzz=0)
+    report = evaluate(Task(Candidate(source), op, settings, small_first=True)).report
+    assert (report.verdict, report.task.verdict, report.loose.passed) == (verdict, task, loose_ran)
+    assert ("did not run" not in (report.loose.message or "")) == loose_ran

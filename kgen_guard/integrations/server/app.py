@@ -51,6 +51,7 @@ class VerifyRequest(OpRequest):
     seed: int | None = None
     timed: bool = False
     fail_fast: bool | None = None
+    small_first: bool = False
     explain: bool | None = None
     checks: str | None = None
     allow: list[str] | None = None
@@ -88,7 +89,8 @@ def make_app(pool: Pool, allowlist: OpAllowlist, queue: int, token: str | None) 
     @app.post("/verify")
     async def verify(request: Request, asked: VerifyRequest) -> Response:
         op = asked.op_ref(allowlist)
-        options = asked.model_dump(include={"seed", "timed", "profiled", "fail_fast", "explain"}, exclude_none=True)
+        passed_on = {"seed", "timed", "profiled", "fail_fast", "small_first", "explain"}
+        options = asked.model_dump(include=passed_on, exclude_none=True)
         if strictness := asked.model_dump(include={"checks", "allow", "waive"}, exclude_none=True):
             _refuse_loosening(resolve(**pool.settings.options() | strictness), pool.settings)
             options |= strictness
