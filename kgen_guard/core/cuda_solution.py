@@ -1,4 +1,4 @@
-"""Turns a solution in CUDA C++ with torch's binding into one Python file, which builds it with `load_inline`."""
+"""Turns a solution in CUDA C++ into one Python file, which builds it with torch's or tvm-ffi's `load_inline`."""
 
 import posixpath
 import re
@@ -6,7 +6,13 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
+BINDINGS = {
+    "torch": "from torch.utils.cpp_extension import load_inline",
+    "tvm-ffi": "from torch.utils.cpp_extension import CUDA_HOME\nfrom tvm_ffi.cpp import load_inline",
+}
+"""Each way of calling C++ that can be built, with its imports."""
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">].*$', re.MULTILINE)
+_DRIVER_CALL = re.compile(r"\bcu[A-Z]\w+\s*\(")
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*$", re.MULTILINE)
 
 
@@ -16,9 +22,13 @@ class CompileOptions(BaseModel):
     ld_flags: list[str] = []
 
 
-def as_python(files: Mapping[str, str], entry: str, options: CompileOptions, dependencies: list[str]) -> str:
+def as_python(
+    files: Mapping[str, str], entry: str, options: CompileOptions, dependencies: list[str], binding: str
+) -> str:
     """Return code that builds `files`, and binds the name `entry` to the function that their module exports."""
-    libraries = ["-lcublas", "-lcublasLt"] if "cublas" in map(str.lower, dependencies) else []
+    text = "\n".join(files.values())
+    uses_cublas = "cublas" in map(str.lower, dependencies) or "<cublas" in text
+    libraries = ["-lcublas", "-lcublasLt"] if uses_cublas else []
     arguments = {
         "name": "solution",
         "cpp_sources": _unit(files, (".cpp", ".cc", ".cxx", ".c")),
@@ -26,10 +36,14 @@ def as_python(files: Mapping[str, str], entry: str, options: CompileOptions, dep
         "extra_cflags": options.cflags,
         "extra_cuda_cflags": options.cuda_cflags,
         "extra_ldflags": [*options.ld_flags, *libraries],
-        "no_implicit_headers": True,
     }
-    listed = "".join(f"    {name}={value!r},\n" for name, value in arguments.items())
-    return f"from torch.utils.cpp_extension import load_inline\n\n{entry} = load_inline(\n{listed}).{entry}\n"
+    values = {name: repr(value) for name, value in arguments.items()}
+    if binding == "torch":
+        values["no_implicit_headers"] = "True"
+    elif _DRIVER_CALL.search(text):
+        values["extra_ldflags"] += ' + [f"-L{CUDA_HOME}/lib64/stubs", "-lcuda"]'
+    listed = "".join(f"    {name}={value},\n" for name, value in values.items())
+    return f"{BINDINGS[binding]}\n\n{entry} = load_inline(\n{listed}).{entry}\n"
 
 
 def _unit(files: Mapping[str, str], suffixes: tuple[str, ...]) -> str:

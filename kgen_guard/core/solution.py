@@ -69,6 +69,10 @@ class Solution(BaseModel):
         return self.spec.entry_point.partition("::")[2]
 
     @property
+    def binding(self) -> str:
+        return self.spec.binding or ("torch" if self.spec.languages else "tvm-ffi")
+
+    @property
     def unsupported(self) -> str | None:
         """Why the solution cannot be run, if it cannot."""
         if self.entry_file.endswith(".py"):
@@ -77,9 +81,8 @@ class Solution(BaseModel):
         if others := [name for name in declared if name.lower() not in _CUDA_CPP]:
             language = one_line(others[0], 60)
             return f"the solution is written in {language}; only solutions in Python and plain CUDA C++ can be run"
-        binding = self.spec.binding or ("torch" if self.spec.languages else "tvm-ffi")
-        if binding != "torch":
-            return f"the solution's C++ is bound with {one_line(binding, 60)}; only torch's binding can be run"
+        if self.binding not in cuda_solution.BINDINGS:
+            return f"the solution's C++ is bound with {one_line(self.binding, 60)}; only torch and tvm-ffi can be run"
         return None
 
     def locate(self) -> Located:
@@ -88,7 +91,8 @@ class Solution(BaseModel):
         entry, modules = PurePosixPath(self.entry_file), {UNNAMED: "."}
         if entry.suffix != ".py":
             options = self.spec.compile_options or cuda_solution.CompileOptions()
-            code = cuda_solution.as_python(files, self.entry, options, self.spec.dependencies)
+            binding = "torch" if self.unsupported else self.binding
+            code = cuda_solution.as_python(files, self.entry, options, self.spec.dependencies, binding)
             return Located(f"{UNNAMED}.build", SourceTree(None, {"build.py": code}, modules))
         for name in filter(is_module_name, sorted(imported_names("\n".join(files.values())))):
             for folder in (".", str(entry.parent)):

@@ -129,7 +129,9 @@ def test_a_solution_in_cuda_is_built_from_its_files_with_their_own_line_numbers(
     assert built["cuda_sources"].count("void launch();") == built["cpp_sources"].count("void launch();") == 1
     assert '#line 3 "main.cpp"\n// binds' in built["cpp_sources"] and "<torch/extension.h>" in built["cpp_sources"]
     unbound = solution("cuda", files, "main.cpp::run", language="cuda")
-    assert "bound with tvm-ffi" in Solution.parse(unbound).unsupported
+    assert "from tvm_ffi.cpp import load_inline" in Candidate.of_solution(Solution.parse(unbound)).source
+    other = solution("cuda", files, "main.cpp::run", language="cuda", binding="cffi")
+    assert "bound with cffi" in Solution.parse(other).unsupported
 
 
 @pytest.mark.slow

@@ -189,6 +189,17 @@ def launch(a, b, y, n, end):
     graph.replay()
     torch.cuda.synchronize()
 """,
+    "tvm-ffi": f"""
+from tvm_ffi.cpp import load_inline
+
+extension = load_inline("fused", functions=["start"], cuda_sources=r'''{_CUDA}
+void start(tvm::ffi::TensorView a, tvm::ffi::TensorView b, tvm::ffi::TensorView y, int64_t n, int64_t end) {{
+  fused<<<(n + 255) / 256, 256>>>((float*)a.data_ptr(), (float*)b.data_ptr(), (float*)y.data_ptr(), end);
+}}''')
+
+def launch(a, b, y, n, end):
+    extension.start(a.detach(), b.detach(), y, n, end)
+""",
     "several CUDA files": f"""
 from pathlib import Path
 from torch.utils.cpp_extension import load
@@ -213,7 +224,7 @@ def launch(a, b, y, n, end):
 }
 PACKAGES = {
     "Helion": "helion", "TileLang": "tilelang", "CuTe DSL": "cutlass", "Numba": "numba_cuda", "cuTile": "cuda.tile",
-    "CuPy": "cupy", "a CUDA graph": "cupy",
+    "tvm-ffi": "tvm_ffi", "CuPy": "cupy", "a CUDA graph": "cupy",
 }  # fmt: skip
 """What must be installed for a kernel, besides torch."""
 
