@@ -117,6 +117,8 @@ def _classify(error: BaseException, own: OwnCode, loading: bool) -> Failure:
         if (filename := getattr(error, "filename", None)) in own.files:
             place = own.place(filename, getattr(error, "line", None))
         return Failure(kind="compile_error", message=clip(f"CuTe DSL's compiler: {reason}", _MESSAGE_LIMIT), **place)
+    if language == "TileLang":
+        text = text.partition("\n")[0]  # The rest is a dump of its intermediate code.
     if isinstance(error, OutOfResources):
         return Failure(kind="over_resources", message=text, **place)
     if isinstance(error, PTXASError) or "PassManager::run failed" in text:

@@ -13,6 +13,8 @@ from kgen_guard.worker import compilers
 from kgen_guard.worker.backends.callers import between
 from kgen_guard.worker.backends.driver import origin_of
 from kgen_guard.worker.backends.tilelang_ahead import CompilingAhead, TileLangAhead
+from kgen_guard.worker.failures import describe
+from kgen_guard.worker.own_code import OwnCode
 from support.kernels import SOFTMAX, all_but, edited, failed, kinds
 from support.languages import FAULTS, KERNELS, PACKAGES, PROBLEM, candidate
 
@@ -193,3 +195,13 @@ def test_an_amd_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(UsageError, match="ROCm"):
         verify(SOFTMAX, "softmax")
+
+
+def test_tilelangs_error_is_cut_to_its_reason_and_the_candidates_line(tmp_path):
+    (path := tmp_path / "candidate.py").write_text("x = 1\nbuild()\n")
+    compiler = {"__name__": "tilelang.language.builder"}
+    exec("def build(): raise RuntimeError('`total` is used outside its region!\\nIfFrame(stmts=())')", compiler)
+    with pytest.raises(RuntimeError) as raised:
+        exec(compile(path.read_text(), str(path), "exec"), {"build": compiler["build"]})
+    failure = describe(raised.value, OwnCode(types.SimpleNamespace(module=None, path=str(path), trees=())))
+    assert (failure.message, failure.line) == ("RuntimeError: `total` is used outside its region!", 2)
