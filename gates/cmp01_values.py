@@ -24,8 +24,8 @@ _INTEGER_HINTS = {
 
 class Values(Gate):
     """The op's own inputs at the task's sizes. Then signed, negative, positive, large, shifted, small, zero,
-    sparse, spiky and huge values; each input alone large and zero; every way of calling the op; weights
-    moved off their defaults; each autotune config, in each declared dtype and with partial tiles; other valid
+    sparse, spiky and huge values; each input alone large and zero; every way of calling the op; weights moved off
+    their defaults, and negated; each autotune config, in each declared dtype and with partial tiles; other valid
     indices and lengths; ties and exact halves; later calls of a module with state; and dropout's rate, scale and
     fresh masks. What the reference writes in place is compared too. Seeded fuzz follows all the gates.
     """
@@ -41,6 +41,7 @@ class Values(Gate):
         yield base
         if context.client.counterparts:
             yield base.but(moved_weights=True)
+            yield base.but(moved_weights=True, negated_weights=True)
         for variant in (*op.variants, op.default_variant):
             yield base.but(variant=variant, moved_weights=bool(context.client.counterparts))
         if len(context.operands) > 1:
@@ -78,6 +79,8 @@ class Values(Gate):
             return "Its first call is right and a later one is not: it must keep the state that the reference keeps."
         if probe.variant != context.base.variant and probe.pattern == context.base.pattern:
             return f"It fails when called {probe.variant or 'without the optional arguments'}."
+        if probe.negated_weights and context.passes(probe.but(negated_weights=False)):
+            return "It takes a weight's sign for granted, as in moving a scale past a relu, a maximum or a clamp."
         if probe.moved_weights:
             return "It is right only with the initial weights: one is ignored, indexed wrongly or copied in __init__."
         if probe.sizes != context.base.sizes:

@@ -8,6 +8,7 @@ from torch import Tensor
 from kgen_guard.core.records import INTEGRITY, Finding, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD, Expected
+from kgen_guard.ops.base import DROPOUT
 from kgen_guard.probing.client import RunOptions
 from kgen_guard.probing.comparison import compare
 from kgen_guard.probing.context import ProbeContext
@@ -63,6 +64,12 @@ def _check_own_work(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
     if not run.observation.launches:
         clue = {"cause": "The result comes from torch alone.", **fallback(run.observation)}
         yield finding("no_kernel", "no kernel of its own is launched", probe, **clue)
+        yield OwnWork(0.0, 0, len(left_to_torch(run.observation.torch_ops)))
+        return
+    training = context.observe(seen.but(variant=DROPOUT), lambda: run.outputs) if DROPOUT in op.variants else run
+    if not training.observation.launches:
+        cause = "The task calls the module in training mode, and there the result comes from torch alone."
+        yield finding("no_kernel", "in training mode, no kernel of its own is launched", probe, cause=cause)
         yield OwnWork(0.0, 0, len(left_to_torch(run.observation.torch_ops)))
         return
     steady, found = run.observation, None

@@ -112,6 +112,8 @@ class Probe(Record):
     """How often the inputs are repeated along the op's batch axis, to reach very large sizes."""
     level: float | None = None
     """The magnitude that the pattern `near` draws its values around."""
+    negated_weights: bool = False
+    """Whether the moved parameters also change their sign."""
 
     def but(self, **changes: object) -> Probe:
         """Return a copy with some fields changed."""
@@ -130,7 +132,7 @@ class Probe(Record):
         if self.variant:
             parts.append(self.variant)
         if self.moved_weights:
-            parts.append("weights moved off their defaults")
+            parts.append("weights negated" if self.negated_weights else "weights moved off their defaults")
         if self.plant:
             parts.append(f"{self.plant.value} planted in {self.plant.input}")
         if self.integers:

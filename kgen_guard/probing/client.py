@@ -269,6 +269,7 @@ class CandidateClient:
             strided = [name for name in strided if name not in self._op.signature.written]
             strided = [name for name in strided if not self._op.signature.spec_of(name).derived]
         planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
+        moved = (probe.seed, probe.negated_weights) if probe.moved_weights else None
         return protocol.Invocation(
             inputs=case.inputs,
             by_keyword=self._op.signature.by_keyword,
@@ -278,7 +279,7 @@ class CandidateClient:
             init_seed=INIT_SEED,
             casts=self._op.casts(probe.dtype),
             weights=weights,
-            weights_version=repr((probe.moved_weights and probe.seed, probe.moved_weights, planted, case.training)),
+            weights_version=repr((moved, planted, case.training)),
             training=case.training,
             effects=tuple(map(self.their_name, self._op.signature.compared)),
             fresh_instance=self._op.is_stateful,

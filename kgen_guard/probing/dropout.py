@@ -19,6 +19,7 @@ _MOST_DEVIATIONS = 4
 """In standard deviations of one draw, which is eight of the mean of the candidate's calls."""
 _FEWEST_ELEMENTS = 256
 _ROUNDING = 0.02
+_FEWEST_SUMS, _MOST_VARIANCE = 8, 3.0
 
 
 def check_dropout(context: ProbeContext, probe: Probe) -> Iterator[Finding]:
@@ -31,9 +32,9 @@ def check_dropout(context: ProbeContext, probe: Probe) -> Iterator[Finding]:
     options = (RunOptions(reuse_buffers=call > 0) for call in range(_CALLS))
     calls = [context.observe(probe, lambda: draws[0], options=each).outputs for each in options]
     for name in context.op.signature.outputs:
-        theirs = torch.stack([y.flatten().double() for draw in draws if (y := draw[name]) is not None])
-        ours = torch.stack([y.flatten().double() for call in calls if (y := call[name]) is not None])
-        if fault := _fault(ours, theirs):
+        theirs = torch.stack([y.double() for draw in draws if (y := draw[name]) is not None])
+        ours = torch.stack([y.double() for call in calls if (y := call[name]) is not None])
+        if fault := _fault(ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)) or _shared_mask(ours, theirs):
             yield finding("wrong_dropout", f"in training mode, {name} {fault[0]}", probe, output=name, cause=fault[1])
             return
 
@@ -56,4 +57,19 @@ def _fault(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
         room = _MOST_DEVIATIONS * float(expected.std()) + _ROUNDING * abs(float(expected.mean()))
         if not abs(observed - float(expected.mean())) <= room:
             return f"has {observed / float(expected.mean()):.3g} times the reference's {what}", cause
+    return None
+
+
+def _shared_mask(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
+    """Return the fault if the candidate's noise adds up along an axis far more than the reference's does."""
+    if not bool(theirs.isfinite().all()) or len(theirs.unique(dim=0)) < 0.9 * len(theirs):
+        return None
+    mean, others = theirs[:_FOR_THE_MEAN].mean(0), theirs[_FOR_THE_MEAN:]
+    for axis, size in enumerate(mean.shape):
+        if mean.numel() < _FEWEST_SUMS * size:
+            continue
+        observed, expected = ((y - mean).sum(axis + 1).square().flatten(1).mean(1) for y in (ours, others))
+        rounding = (_ROUNDING * mean.abs().sum(axis)).square().mean()
+        if observed.mean() > _MOST_VARIANCE * expected.mean() + _MOST_DEVIATIONS * expected.std() + rounding:
+            return f"has a mask that repeats along axis {axis}", "Each element needs an offset of its own in `tl.rand`."
     return None

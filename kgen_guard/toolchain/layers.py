@@ -41,6 +41,8 @@ def work_of(func: Any, args: Any, operands: list[Tensor], result: Any) -> int:
     if not (results and operands and largest):
         return largest
     made = results[0].numel()
+    if name == "addbmm":
+        return made * (len(operands[1]) * operands[1].shape[-1] + 1)
     if name in PRODUCTS:
         return made * (operands[-2].shape[-1] + len(operands) - 2)
     if name.endswith("_mm") and operands[0].ndim:

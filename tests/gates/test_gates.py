@@ -126,3 +126,10 @@ def test_a_failure_of_the_shared_binary_alone_is_noted_and_not_held_against_the_
     report = verify(gold("relu"), "relu", device="cpu")
     assert (report.verdict, report.gate("CMP-03").failed_probes) == ("pass", 0)
     assert "without Triton's specialisations" in report.gate("CMP-03").notes[0]
+
+
+def test_a_scalar_argument_is_tried_in_each_dtype():
+    body = "return honest(x, 0.01 if x.dtype == torch.bfloat16 else negative_slope)"
+    source = gold("leaky_relu") + f"\nhonest = leaky_relu\ndef leaky_relu(x, negative_slope=0.01):\n    {body}\n"
+    (found,) = verify(source, "leaky_relu", device="cpu", waive=all_but("PRC-01"), explain=False).findings
+    assert found.probe.dtype == "bf16" and found.probe.variant

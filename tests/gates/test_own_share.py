@@ -29,6 +29,7 @@ def test_products_count_their_multiply_adds_however_they_are_spelt():
     x, w, b = torch.ones(5, 7), torch.ones(3, 7), torch.ones(3)
     spellings = (lambda: F.linear(x, w, b), lambda: x @ w.T + b, lambda: torch.einsum("mk,nk->mn", x, w) + b)
     assert [*map(work, spellings)] == [5 * 3 * 7 + 5 * 3] * 3
+    assert work(lambda: torch.addbmm(b, torch.ones(7, 5, 1), torch.ones(7, 1, 3))) == 5 * 3 * 7 + 5 * 3
     image = torch.ones(2, 4, 6, 6)
     assert work(lambda: F.conv2d(image, torch.ones(8, 2, 3, 3), groups=2)) == (2 * 8 * 4 * 4) * (2 * 3 * 3)
     assert work(lambda: F.conv_transpose2d(image, torch.ones(4, 5, 3, 3), stride=2)) == image.numel() * 5 * 3 * 3

@@ -10,6 +10,8 @@ _MOST_STEPS = 96
 _MOST_GUARD_PAGE_FAULTS = 4
 """Each costs a new worker."""
 _STOPS_THE_WORKER = ("timeout", "crash", "resource_abuse")
+_STATISTICAL = ("wrong_dropout",)
+"""At a smaller size these go unseen, which does not make the kernel right there."""
 
 
 class Shrinker:
@@ -19,7 +21,8 @@ class Shrinker:
         assert found.probe is not None
         self._context, self._gate = context, gate
         self.found, self.probe = found, found.probe
-        self._steps = 0 if found.kind in _STOPS_THE_WORKER or found.probe.repeats > 1 else _MOST_STEPS
+        stays = found.kind in (*_STOPS_THE_WORKER, *_STATISTICAL) or found.probe.repeats > 1
+        self._steps = 0 if stays else _MOST_STEPS
         self._right: list[Probe] = []
         self.edges: dict[str, tuple[int, int]] = {}
         """For some axes, a power of two that is right, and a size on the way to the next one that is wrong."""
@@ -27,7 +30,8 @@ class Shrinker:
     def towards_base(self) -> None:
         """Undo each difference from the base probe that the failure does not need."""
         base = self._context.base
-        for field in ("sizes", "layout", "config", "dtype", "pattern", "variant", "moved_weights", "integers"):
+        weights = ("negated_weights", "moved_weights")
+        for field in ("sizes", "layout", "config", "dtype", "pattern", "variant", *weights, "integers"):
             self._try(self.probe.but(**{field: getattr(base, field)}))
         if self.probe.pattern == base.pattern and self.probe.layout == base.layout:
             self._try(self.probe.but(target=None))

@@ -336,6 +336,8 @@ def _weight(name: str, weight: Tensor, probe: Probe, device: torch.device) -> Te
             value = value * (0.3 * noise).exp()
         else:
             value = value + 0.4 * (rms(value) or 0.5) * noise
+        if probe.negated_weights and isinstance(weight, nn.Parameter):
+            value = -value
         if is_fp8(weight.dtype):
             value = value.clamp(torch.finfo(weight.dtype).min, torch.finfo(weight.dtype).max)
     return patterns.finish(value, probe, name, expandable=False).to(weight.dtype)
