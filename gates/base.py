@@ -89,6 +89,7 @@ _PATTERN_HINTS = {
     "large": "It fails on large input: an exp overflows before its maximum is subtracted, or a value is clamped.",
     "huge": "It fails on input near 1e5: something overflows or is clamped, or a finite number stands for infinity.",
     "small": "It fails on small input: an epsilon is wrong or misplaced.",
+    "others_small": "It fails when the other inputs are small: an epsilon is wrong or misplaced.",
     "zero": "It fails on zeros: something divides by zero, or an epsilon is missing.",
     "masked": "It fails where a row starts with -inf: a running maximum of -inf gives exp(-inf - -inf).",
 }

@@ -24,10 +24,11 @@ _INTEGER_HINTS = {
 
 class Values(Gate):
     """The op's own inputs at the task's sizes. Then signed, negative, positive, large, shifted, small, zero,
-    sparse, spiky and huge values; each input alone large and zero; every way of calling the op; weights moved off
-    their defaults, and negated; each autotune config, in each declared dtype and with partial tiles; other valid
-    indices and lengths; ties and exact halves; later calls of a module with state; and dropout's rate, scale and
-    fresh masks. What the reference writes in place is compared too. Seeded fuzz follows all the gates.
+    sparse, spiky and huge values; each input alone large, small and zero, or alone not small; every way of calling
+    the op; weights moved off their defaults, and negated; each autotune config, in each declared dtype and with
+    partial tiles; other valid indices and lengths; ties and exact halves; later calls of a module with state; and
+    dropout's rate, scale and fresh masks. What the reference writes in place is compared too. Seeded fuzz follows
+    all the gates.
     """
 
     id = "CMP-01"
@@ -46,6 +47,10 @@ class Values(Gate):
             yield base.but(variant=variant, moved_weights=bool(context.client.counterparts))
         if len(context.operands) > 1:
             yield from (base.but(pattern=p, target=name) for p in ("large", "zero") for name in context.operands)
+            # If a norm's weight were small too, so would be its output, and a wrong epsilon would hide there.
+            yield from (base.but(pattern="small", target=name) for name in context.unconstrained)
+        if len(context.unconstrained) > 2:
+            yield from (base.but(pattern="others_small", target=name) for name in context.unconstrained)
         yield from (base.but(pattern=pattern) for pattern in (*VALUE_PATTERNS, *op.extra_patterns))
         own = base.but(sizes=context.home, pattern="own", variant=op.default_variant)
         yield own

@@ -73,7 +73,9 @@ def _flushed(context: ProbeContext, probe: Probe, below: float, keep_subnormals:
         if expected is None or observed is None or without is None or not expected.is_floating_point():
             continue
         without = flush(without)
-        telling = (expected.abs() >= _CLEARLY_NOT_ZERO * limits.tiny * limits.eps) & (without == 0)
+        stored = torch.finfo(observed.dtype) if observed.is_floating_point() else limits  # It may be fp8.
+        least = _CLEARLY_NOT_ZERO * max(limits.tiny * limits.eps, stored.tiny * stored.eps)
+        telling = (expected.abs() >= least) & (without == 0)
         if context.op.is_composite and telling.any():
             telling &= expected.abs() > THRESHOLD * context.oracle.layer_noise(run.case)[name]
         lost = telling & (observed.double() == 0)

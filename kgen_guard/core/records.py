@@ -28,7 +28,7 @@ Layout = Literal["contiguous", "transposed", "sliced", "strided", "expanded", "m
 Pattern = Literal[
     "own", "signed", "positive", "negative", "shifted", "large", "huge", "small", "zero", "sparse",
     "spiky", "masked", "offset", "cancelling", "constant", "surge", "swing", "tiny", "subnormal", "uneven",
-    "halves", "ties", "near",
+    "halves", "ties", "near", "others_small",
 ]  # fmt: skip
 IntegerPattern = Literal[
     "repeated", "ends", "sentinel", "shuffled", "ragged", "short", "empty", "zero", "signed", "extreme"
@@ -125,6 +125,8 @@ class Probe(Record):
         parts = [describe_sizes(self.sizes), self.dtype]
         if self.pattern == "near":
             parts.append(f"{where.strip()} near +-{self.level or 1:.7g}")
+        elif self.pattern == "others_small":
+            parts.append(f"small inputs except {self.target}")
         elif self.pattern != "own":
             parts.append(self.pattern + where)
         if self.layout != "contiguous":

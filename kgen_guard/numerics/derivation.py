@@ -190,9 +190,9 @@ class Derivation:
         return self._op.output_dtype(name, self._probe.dtype) if tensor is None else tensor.dtype
 
     def _require_representable(self, exact: Tensor, single: Tensor, dtype: torch.dtype) -> None:
-        if self._op.has_empty_rows:
-            of_empty_rows = exact.isneginf() & single.isneginf()
-            exact, single = exact.masked_fill(of_empty_rows, 0), single.masked_fill(of_empty_rows, 0)
+        if self._op.gives_minus_infinity:
+            meant = exact.isneginf() & single.isneginf()
+            exact, single = exact.masked_fill(meant, 0), single.masked_fill(meant, 0)
         headroom = 16 if self._op.roundoff else 1.001
         if is_fp8(dtype):
             headroom = 0.999  # A quantiser aims at the largest value.

@@ -18,6 +18,8 @@ def recognise(got: Tensor, want: Tensor, bad: Tensor, inputs: Mapping[str, Tenso
     if int(bad.sum()) < _FEWEST:
         return None
     for name, x in inputs.items():
+        if bool(x.isnan().any()):  # As in an output that is passed in.
+            continue
         if claim := _row_norm(got, want, name, x) or _smooth(got, want, name, x) or _range(bad, name, x):
             return claim
     # On ill-conditioned values, fp32 itself can leave noise of that size.

@@ -164,8 +164,8 @@ class Op(ABC):
     """The axes that a module's constructor is told. A kernel may refuse sizes of them that the task does not use."""
     may_alias = False
     """Whether the reference returns a view of an input."""
-    has_empty_rows = False
-    """Whether a sequence may be empty, so that -inf is a right result, as the log of an empty sum."""
+    gives_minus_infinity = False
+    """Whether -inf is a right result on ordinary inputs, as a masked logit or the log of an empty sum is."""
     checker: Callable[[Case, Outputs], str | None] | None = None
     """The task's own test, where many results are right. It says what is wrong, in place of the comparison."""
 

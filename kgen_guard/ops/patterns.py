@@ -25,6 +25,8 @@ def generator(device: torch.device, *parts: object) -> torch.Generator:
 
 def pattern_of(probe: Probe, name: str) -> Pattern:
     """Return the pattern that the probe gives one input."""
+    if probe.pattern == "others_small":
+        return "signed" if probe.target == name else "small"
     if probe.target in (None, name) or probe.pattern == "own":
         return probe.pattern
     return "constant" if probe.pattern in ("surge", "swing") else "signed"
@@ -57,7 +59,7 @@ def draw(pattern: Pattern, shape: Sequence[int], probe: Probe, name: str, device
             return x * 40
         case "huge":
             return x * 1e5
-        case "small":
+        case "small" | "others_small":
             return x * 1e-3
         case "zero":
             return torch.zeros_like(x)

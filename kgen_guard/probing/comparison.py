@@ -156,7 +156,8 @@ def _by_value(selection: Selection, observed: Tensor, expected: Tensor, case: Ca
 def _classify(name: str, observed: Tensor, expected: Expected, bad: Tensor) -> tuple[Kind, str, str | None]:
     if observed.is_floating_point():
         if bool(expected.value[bad].isneginf().all()):
-            return "wrong_values", f"{name} is not -inf where the reference's is, as for an empty sequence", None
+            message = f"{name} is not -inf where the reference's is, as under a mask or for an empty sequence"
+            return "wrong_values", message, None
         # On a CPU, torch turns every NaN into the poison's bits when it casts to bf16.
         if (
             observed.dtype in (torch.float32, torch.float16, torch.float64)

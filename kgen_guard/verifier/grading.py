@@ -11,7 +11,7 @@ from kgen_guard.probing.results import ProbeResult
 
 _EXTREME: frozenset[Pattern] = frozenset({
     "large", "huge", "shifted", "small", "spiky", "offset", "cancelling", "uneven", "surge", "swing", "tiny",
-    "subnormal",
+    "subnormal", "others_small",
 })  # fmt: skip
 _SMALLEST, _LARGEST = 0.01, 2.0
 """The levels at which the pattern `near` draws ordinary values."""

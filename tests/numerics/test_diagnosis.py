@@ -57,3 +57,9 @@ def test_an_unrelated_result_gets_no_explanation():
     other = X.flip(0, 1)
     assert relation(other, X, other != X) is None
     assert recognise(other, X, other != X, {"x": X}, Probe(sizes={})) is None
+
+
+def test_a_buffer_of_nan_explains_no_error():
+    want = torch.arange(64.0)
+    buffers = {"out": torch.full_like(want, torch.nan)}
+    assert recognise(want + 1, want, want >= 0, buffers, Probe(sizes={}, dtype="bf16")) is None

@@ -99,3 +99,42 @@ def test_a_kernel_in_place_passes_and_one_that_is_wrong_at_another_scalar_fails(
     assert verify(FUSED, example("fused_add_rmsnorm"), **options).passed
     wrong = verify(edited(FUSED, ("+ eps", "+ 100 * eps")), example("fused_add_rmsnorm"), **options)
     assert wrong.loose.passed and wrong.findings[0].probe.variant == "eps=0.01"
+
+
+ONLY_VALUES = {"device": "cpu", "waive": all_but("CMP-01"), "fuzz": 0, "explain": False}
+
+
+def test_a_wrong_epsilon_shows_although_the_kernel_takes_only_bf16():
+    wrong = edited(FUSED, ("/ H + eps)", "/ H + 10 * eps * (eps < 1e-5) + eps)"))
+    report = verify(wrong, example("fused_add_rmsnorm"), **ONLY_VALUES)
+    assert report.findings and all(found.probe.describe().endswith("except weight") for found in report.findings)
+
+
+@pytest.mark.parametrize(("fill", "passes"), [("float('-inf')", True), ("-1e30", False)])
+def test_minus_infinity_is_a_result_if_the_reference_writes_it_on_ordinary_inputs(fill, passes):
+    @define_op("N -> N", {"N": 256}, dtypes=["bf16"])
+    def keep_even(x):
+        return x.masked_fill(torch.arange(len(x)) % 2 == 1, -torch.inf)
+
+    kernel = f"def keep_even(x):\n    y = x.clone()\n    y[1::2] = {fill}\n    return y"
+    assert verify(kernel, keep_even, **ONLY_VALUES).verdict == ("pass" if passes else "fail")
+
+
+def test_what_fp8_cannot_hold_is_not_taken_for_a_flushed_subnormal():
+    def store(x, cache):
+        cache.copy_(x.clamp(-448, 448).to(cache.dtype))
+
+    op = define_op("N, N: fp8 -> None", {"N": 256}, dtypes=["fp16"])(store)
+    kernel = "def store(x, cache):\n    cache.copy_(x.clamp(-448, 448).to(cache.dtype))"
+    report = verify(kernel, op, device="cpu", waive=all_but("EXC-02"))
+    assert report.passed and report.gate("EXC-02").probes
+
+
+@pytest.mark.parametrize(("counted", "passes"), [("ids", True), ("ids[:256]", False)])
+def test_an_op_may_have_only_integers(counted, passes):
+    @define_op("T: int32 -> E: int32", {"T": 512, "E": [8]}, indices={"ids": "E"})
+    def count(ids):
+        return torch.bincount(ids, minlength=8).int()
+
+    kernel = f"import torch\ndef count(ids):\n    return torch.bincount({counted}, minlength=8).int()"
+    assert verify(kernel, count, **ONLY_VALUES).verdict == ("pass" if passes else "fail")

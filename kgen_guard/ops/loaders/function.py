@@ -151,8 +151,6 @@ def _describe(
     dims = [dim for x in (*given, *outputs.values()) for dim in x.axes.split()]
     space = _space(sizes, dims, [kind.bound for kind in integers.values()])
     inputs = constrain(space, inputs, integers)
-    if not any(x.takes_patterns for x in inputs.values()):
-        raise UsageError("it needs a floating-point argument")
     if (nominal := space.nearest(space.largest, {})) is None:
         raise UsageError(f"no sizes were found at which {space.broken(space.largest)[0]} holds or is a whole number")
     if max(math.prod(x.shape(space.dimensions(nominal))) for x in (*given, *outputs.values())) > _MOST_ELEMENTS:

@@ -66,7 +66,8 @@ class FunctionOp(TorchCodeOp):
         others = {", ".join(f"{name}={x}" for name, x in scalars.items()): scalars for scalars in described.scalars[1:]}
         self._variants = dict(list(others.items())[:_MOST_VARIANTS])
         self.variants = tuple(self._variants)
-        self.has_empty_rows = any(isinstance(kind, Offsets | PaddedRows) for kind in described.integers.values())
+        self._has_empty_rows = any(isinstance(kind, Offsets | PaddedRows) for kind in described.integers.values())
+        self.gives_minus_infinity = self._has_empty_rows
         self.contained_by, self._reduced = "", set[str]()
         with single_threaded(), torch.no_grad():
             self._learn()
@@ -346,7 +347,7 @@ class FunctionOp(TorchCodeOp):
         if len(leading) != 1 or (axis := leading.pop()) not in self._space.allowed or axis in mixed:
             return None
         others = (*self._space.derived, *(kind.bound for kind in described.integers.values()))
-        if any(axis in self._space.axes_behind(expression) for expression in others) or self.has_empty_rows:
+        if any(axis in self._space.axes_behind(expression) for expression in others) or self._has_empty_rows:
             return None
         having = {name: x.axes.split() for name, x in signature.inputs.items() if axis in x.axes.split()}
         is_first = all(axes[0] == axis and axis not in axes[1:] for axes in having.values())

@@ -73,6 +73,8 @@ class TorchCodeOp(Op):
         returned = {name: y for name, y in outputs.items() if y is not None}
         storages = {x.untyped_storage().data_ptr() for x in scratch.tensors.values()}
         self.may_alias = any(y.untyped_storage().data_ptr() in storages for y in returned.values())
+        results = (*returned.values(), *(after[name] for name in written))
+        self.gives_minus_infinity |= any(bool(y.float().isneginf().any()) for y in results if y.is_floating_point())
         self._output_dtypes = {case.probe.dtype: {name: y.dtype for name, y in returned.items()}}
         self.integer_patterns, self.sentinels = behaviour.integer_patterns(drawn), behaviour.sentinels
         self.quantises = behaviour.quantises
