@@ -138,9 +138,7 @@ class Emulator:
             frame = frame.f_back
         place = kernel.fn.__code__.co_filename, frame.f_lineno if frame else None
         found = self.vector_reads if is_vector_read else self.stray_accesses
-        found.setdefault(
-            place, f"in {kernel.fn.__name__}, {text}"
-        )
+        found.setdefault(place, f"in {kernel.fn.__name__}, {text}")
 
 
 @contextmanager
