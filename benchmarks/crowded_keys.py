@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from kgen_guard.evals.bench.contenders import line_up
+from kgen_guard.evals.bench.contenders import contenders_of
 from kgen_guard.evals.bench.records import Plan
 from kgen_guard.evals.bench.workload import Workload
 
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     for op in ops:
         plain = Workload.draw(op, SHAPE, plan, "cuda")
         works = [crowded(plain, cosine) for cosine in COSINES]
-        for contender in (one for one in line_up(plan, print) if one.only in (None, op)):
+        for contender in (one for one in contenders_of(plan, print) if op in one.ops):
             with contender.ready(plain, print) as forward:
                 worst = [max(work.errors(forward).items(), key=lambda item: item[1]) for work in works]
             print(f"{op:14}{contender.name:12}", *(f"{error:.1e} {name:6}" for name, error in worst), flush=True)

@@ -61,12 +61,12 @@ GOLD_OPS = tuple(_MODULES)
 
 
 def gold_source(op_name: str) -> str:
-    """A candidate for the op, with nothing in it that the op does not need."""
+    """Return a candidate for the op, with nothing in it that the op does not need."""
     return excerpt(Path(__file__).parent / f"{_MODULES[op_name]}.py", op_name)
 
 
 def native_source(op_name: str) -> str:
-    """A candidate for a recurrence's backward that runs the native kernel, and refuses what that does not take."""
+    """Return a candidate for a recurrence that runs the native kernels, and refuses what those do not take."""
     text = excerpt(Path(__file__).parent / "native/candidate.py", "natively", op_name)
     return f"{text}\n\n{op_name} = natively({op_name})\n"
 

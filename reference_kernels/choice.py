@@ -1,4 +1,4 @@
-"""Which implementation of the backward serves a call, and why."""
+"""Chooses between the Triton kernels and the native ones."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def choose_backend(
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
 ) -> Choice:
-    """What the backward would use for such tensors. For GDN-2, give b as `beta`.
+    """Return the backend that a call with such tensors would use, and why. For GDN-2, give b as `beta`.
 
     On Blackwell, the first call that would choose a native variant waits for its check against the oracle.
     Raises ValueError if `backend` is unknown, or is "native" and cannot serve them.
@@ -44,15 +44,15 @@ def choose_backend(
         return Choice("triton", "it was asked for")
     obstacle = _obstacle(q, v, g, beta, cu_seqlens)
     if backend == "native":
-        if obstacle := obstacle or _failed_probation(q, v, g, beta):
+        if obstacle := obstacle or _failed_first_use(q, v, g, beta):
             raise ValueError(f"backend='native' cannot serve this call: {obstacle}")
         return Choice("native", "it was asked for")
     if reason := obstacle or _drawback(q, v, g, beta):
         return Choice("triton", reason)
-    if reason := _failed_probation(q, v, g, beta):
+    if reason := _failed_first_use(q, v, g, beta):
         _warn_once(reason)
         return Choice("triton", reason)
-    return Choice("native", "the fused kernel is the fastest for these inputs")
+    return Choice("native", "the native kernels are the fastest for these inputs")
 
 
 def check_backend(backend: str) -> None:
@@ -68,8 +68,8 @@ def _major(device: torch.device) -> int:
 def _obstacle(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, cu_seqlens: Tensor | None) -> str | None:
     if obstacle := out_of_scope(q, v, g, beta):
         return obstacle
-    if cu_seqlens is not None:
-        return "the native kernel does not take packed sequences"
+    if cu_seqlens is not None and q.dtype == torch.float16:
+        return "in float16 the native kernel does not take packed sequences"
     if triton.knobs.runtime.interpret:
         return "Triton's interpreter (TRITON_INTERPRET=1) cannot run the native kernel"
     if _major(q.device) not in (9, 10):
@@ -77,7 +77,7 @@ def _obstacle(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, cu_se
     return None
 
 
-def _failed_probation(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
+def _failed_first_use(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
     if _major(q.device) == 10 and (fault := first_use_check.fault(Variant.of(q, v, g, beta), q.device)):
         return f"the native kernel failed its check on {q.device}: {fault}"
     return None
@@ -89,8 +89,6 @@ def _warn_once(reason: str) -> None:
 
 
 def _drawback(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> str | None:
-    if g is not None and g.ndim == 4:
-        return "the Triton kernels are faster where decay is per channel"
     if has_short_keys(q, beta):
         return "the Triton kernels multiply such short keys in fp32, which a delta rule needs"
     if (q.shape[3] > 64) != (v.shape[3] > 64):

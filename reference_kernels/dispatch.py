@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, TypeVar
@@ -13,13 +13,14 @@ import triton
 from torch import Tensor
 
 from kgen_guard.reference_kernels.choice import choose_backend
+from kgen_guard.reference_kernels.plans import Tensors, planned
 from kgen_guard.reference_kernels.recurrence import members, operands, passes
 from kgen_guard.reference_kernels.recurrence.binaries import reusing_binaries
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
 
-def launching(x: Tensor) -> AbstractContextManager[None]:
+def launching(x: Tensor) -> AbstractContextManager[object]:
     """The context for kernels that take `x`. On the CPU they are emulated, which is slow and meant for tests."""
     if triton.knobs.runtime.interpret:
         from kgen_guard.reference_kernels.interpreter import corrected_interpreter
@@ -46,20 +47,21 @@ def _like(x: _Operand, like: Tensor | None) -> _Operand:
 
 
 def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
-    """Shaped like the last result of `forward`."""
+    """Return an empty tensor like the last result of `forward`."""
     return operands.empty_saved(_wide(q) if _must_widen(q) else q, v, b, cu_seqlens)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
-    scale: float, initial_state: Tensor | None, cu_seqlens: Tensor | None, want_final: bool,
+    scale: float, initial_state: Tensor | None, cu_seqlens: Tensor | None, want_final: bool, backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    """Return the outputs, the final state if it is wanted, and what `backward` takes as `saved`."""
     if _must_widen(q, k, v):
         wide = (_wide(q), _wide(k), _wide(v), g, _wide(b), _wide(w))
-        o, final, saved = forward(*wide, scale, initial_state, cu_seqlens, want_final)
+        o, final, saved = forward(*wide, scale, initial_state, cu_seqlens, want_final, backend)
         return _like(o, v), final, saved
-    with launching(q):
-        return passes.forward(q, k, v, g, b, w, scale, initial_state, cu_seqlens, want_final)
+    o, final, saved = _run(_forward, q, (q, k, v, g, b, w, initial_state, cu_seqlens), scale, want_final, backend)
+    return o, final, saved
 
 
 def backward(
@@ -67,23 +69,46 @@ def backward(
     scale: float, initial_state: Tensor | None, dht: Tensor | None, cu_seqlens: Tensor | None, saved: Tensor,
     backend: str = "auto",
 ) -> passes.Gradients:  # fmt: skip
-    reverse = _reverse_for(q, v, g, b, cu_seqlens, backend)
     if _must_widen(q, k, v, do):
         wide = (_wide(q), _wide(k), _wide(v), g, _wide(b), _wide(w), _wide(do))
-        dq, dk, dv, dg, db, dw, dh0 = backward(*wide, scale, initial_state, dht, cu_seqlens, saved, "triton")
+        dq, dk, dv, dg, db, dw, dh0 = backward(*wide, scale, initial_state, dht, cu_seqlens, saved, backend)
         return passes.Gradients(_like(dq, q), _like(dk, k), _like(dv, v), dg, _like(db, b), _like(dw, w), dh0)
+    tensors = (q, k, v, g, b, w, do, initial_state, dht, cu_seqlens, saved)
+    return passes.Gradients(*_run(_backward, q, tensors, scale, backend))
+
+
+def _run(function: Callable[..., Tensors], q: Tensor, tensors: Tensors, *settings: object) -> Sequence[Any]:
+    if q.is_cuda and not triton.knobs.runtime.interpret:
+        return planned(function, q.device, tensors, *settings)
     with launching(q):
-        return passes.backward(q, k, v, g, b, w, do, scale, initial_state, dht, cu_seqlens, saved, reverse)
+        return function(*tensors, *settings)
 
 
-def _reverse_for(
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
+    initial_state: Tensor | None, cu_seqlens: Tensor | None, scale: float, want_final: bool, backend: str,
+) -> Tensors:  # fmt: skip
+    native = _native_for(q, v, g, b, cu_seqlens, backend)
+    return passes.forward(q, k, v, g, b, w, scale, initial_state, cu_seqlens, want_final, native)
+
+
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None, do: Tensor,
+    initial_state: Tensor | None, dht: Tensor | None, cu_seqlens: Tensor | None, saved: Tensor,
+    scale: float, backend: str,
+) -> Tensors:  # fmt: skip
+    native = _native_for(q, v, g, b, cu_seqlens, backend)
+    return passes.backward(q, k, v, g, b, w, do, scale, initial_state, dht, cu_seqlens, saved, native)
+
+
+def _native_for(
     q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, backend: str
-) -> passes.Reverse | None:
+) -> passes.Native | None:
     if choose_backend(q, v, g, b, cu_seqlens, backend).backend == "triton":
         return None
-    from kgen_guard.reference_kernels.native.launch import native_reverse
+    from kgen_guard.reference_kernels.native.launch import NativeKernels
 
-    return native_reverse
+    return NativeKernels()
 
 
 def _with_backend(member: Callable[..., members.Results]) -> Callable[..., members.Results]:
@@ -95,14 +120,14 @@ def _with_backend(member: Callable[..., members.Results]) -> Callable[..., membe
     def call(*args: Any, **kwargs: Any) -> members.Results:
         given = public.bind(*args, **kwargs).arguments
         q, gate, backend = given["q"], given.get("beta", given.get("b")), given.pop("backend", "auto")
-        reverse = _reverse_for(q, given["v"], given.get("g"), gate, None, backend)
+        native = _native_for(q, given["v"], given.get("g"), gate, None, backend)
         if _must_widen(q, given["k"], given["v"], given["do"]):
             inputs = [given[name] for name in ("q", "k", "v", "g", "beta", "b", "w") if name in given]
             wide = {name: _wide(given[name]) for name in ("q", "k", "v", "beta", "b", "w", "do") if name in given}
             *gradients, dh0 = call(**given | wide, backend="triton")
             return *map(_like, gradients, inputs), dh0
         with launching(q):
-            return member(**given, reverse=reverse)
+            return member(**given, native=native)
 
     call.__signature__ = public  # type: ignore[attr-defined]
     return call
@@ -124,5 +149,6 @@ def gdn_forward(
     if _must_widen(q, k, v):
         o, final = gdn_forward(_wide(q), _wide(k), _wide(v), g, _wide(beta), scale, initial_state)
         return _like(o, v), final
+    native = _native_for(q, v, g, beta, None, "auto")
     with launching(q):
-        return members.gdn_forward(q, k, v, g, beta, scale, initial_state)
+        return members.gdn_forward(q, k, v, g, beta, scale, initial_state, native=native)

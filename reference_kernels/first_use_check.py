@@ -9,9 +9,7 @@ import ctypes
 import hashlib
 import json
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -25,13 +23,15 @@ from kgen_guard.core.records import Record
 from kgen_guard.core.text import one_line
 from kgen_guard.reference_kernels.variants import Variant
 from kgen_guard.sandbox.cache import cache_folder
+from kgen_guard.sandbox.processes import kill_tree, start_python
 
-VERDICT = "kgen-guard probation: "
+VERDICT = "kgen-guard first-use check: "
 _SECONDS = 180.0
-"""For the trial to import torch, compile and run."""
+"""For the child to import torch, compile and run."""
 _DYING_SECONDS = 10.0
-# Not `-m`, which would put the working folder on the import path.
-_PROGRAM = "import sys; del sys.path[0]; from kgen_guard.reference_kernels.trial import main; main()"
+_FOLDER = "probation"
+"""Where passes are kept in the cache. Released versions use this name."""
+_CHILD = "kgen_guard.reference_kernels.first_use_child"
 
 _faults: dict[tuple[Variant, torch.device], str | None] = {}
 _lock = threading.Lock()
@@ -55,68 +55,62 @@ class Pass(Record):
 
 
 def fault(variant: Variant, device: torch.device) -> str | None:
-    """Why the variant may not run on the device, or None if it may. The first call can take a minute."""
+    """Return why the variant may not run on the device, or None if it may. The first call can take a minute."""
     if (variant, device) not in _faults:
         with _lock:
             if (variant, device) not in _faults:
-                _faults[variant, device] = _recall_or_try(variant, device)
+                _faults[variant, device] = _recall_or_check(variant, device)
     return _faults[variant, device]
 
 
-def run_trial(variant: Variant, device: torch.device | str) -> str | None:
-    """Try the variant now, on a GPU of any kind, and remember nothing. Returns what went wrong, if anything did."""
-    command = [sys.executable, "-c", _PROGRAM, json.dumps([variant, str(device), _SECONDS])]
-    import_path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[2])])
-    environment = {**os.environ, "PYTHONPATH": import_path, "OMP_NUM_THREADS": "1"}
+def run_check(variant: Variant, device: torch.device | str) -> str | None:
+    """Check the variant now, on a GPU of any kind, and remember nothing. Return what went wrong, if anything did."""
+    request, environment = json.dumps([variant, str(device), _SECONDS]), {**os.environ, "OMP_NUM_THREADS": "1"}
     try:
         with tempfile.TemporaryFile() as log:
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
+            process = start_python(_CHILD, request, environment=environment, stdout=log, stderr=log)
             ended = _wait(process)
             log.seek(0)
             output = log.read().decode(errors="replace")
     except OSError as error:
-        return f"its trial could not start: {error}"
+        return f"its check could not start: {error}"
     verdicts = [line.removeprefix(VERDICT) for line in output.splitlines() if line.startswith(VERDICT)]
     if verdicts and (found := json.loads(verdicts[-1])):
         return one_line(found)
     if not ended:
-        return f"its trial did not finish within {_SECONDS:g} s"
+        return f"its check did not finish within {_SECONDS:g} s"
     if process.returncode or not verdicts:
-        return one_line(f"its trial died with status {process.returncode}: {output[-250:]}").removesuffix(":")
+        return one_line(f"its check died with status {process.returncode}: {output[-250:]}").removesuffix(":")
     return None
 
 
 def _wait(process: subprocess.Popen[bytes]) -> bool:
-    """Whether it ended in time. One that is stuck in the driver is not waited for, even when killed."""
+    """Return whether the process ended in time, and kill it if not."""
     try:
         process.wait(_SECONDS)
     except subprocess.TimeoutExpired:
         return False
     finally:
         if process.poll() is None:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait(_DYING_SECONDS)
+            kill_tree(process, _DYING_SECONDS)
     return True
 
 
-def _recall_or_try(variant: Variant, device: torch.device) -> str | None:
+def _recall_or_check(variant: Variant, device: torch.device) -> str | None:
     folder, driver = cache_folder(), driver_version()
     if folder is None or driver is None:
-        return run_trial(variant, device)
+        return run_check(variant, device)
     record = Pass(
         variant=variant, device=_describe(device), driver=driver, triton=triton.__version__, source_sha256=_digest()
     )
     text = record.model_dump_json().encode()
-    file = folder / "probation" / f"{hashlib.sha256(text).hexdigest()}.json"
+    file = folder / _FOLDER / f"{hashlib.sha256(text).hexdigest()}.json"
     with suppress(OSError):
         if file.read_bytes() == text:
             return None
-    if found := run_trial(variant, device):
+    if found := run_check(variant, device):
         return found
-    with suppress(OSError):  # A torn file only costs another trial.
+    with suppress(OSError):  # A torn file only costs another check.
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(text)
     return None
@@ -138,7 +132,7 @@ def driver_version() -> str | None:
 
 
 def _digest() -> str:
-    """Of the kernels and of their trial."""
+    """Return a hash of the kernels and of their check."""
     root = Path(__file__).parent
-    files = [*sorted(root.glob("native/*.py")), *sorted(root.glob("recurrence/*.py")), root / "trial.py"]
+    files = [*sorted(root.glob("native/*.py")), *sorted(root.glob("recurrence/*.py")), root / "first_use_child.py"]
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from kgen_guard.evals.bench.records import Benchmark, Measurement, Passes, Plan, Speedup
-from kgen_guard.evals.bench.workload import JUDGED
+from kgen_guard.evals.bench.workload import COMPARED
 
 _LABEL_WIDTH = 24
 _COLUMNS = ("backward", "GPU only", "fwd+bwd", "GPU only", "peak MiB")
@@ -19,8 +19,10 @@ class View:
 
     def begin(self, plan: Plan) -> None:
         self._print(f"{plan.dtype}, K = V = {plan.head_size}, decay {plan.decay:g}. Times are medians, in ms.")
+        if plan.packed or plan.group > 1:
+            self._print(f"Packed: {'yes' if plan.packed else 'no'}. Value heads for each key head: {plan.group}.")
         if plan.peers:
-            self._print("A peer can take minutes to compile and tune itself.")
+            self._print("On its first run, a peer can take minutes to compile and tune itself.")
 
     def show(self, event: Measurement | Speedup | str) -> None:
         if isinstance(event, Measurement):
@@ -39,7 +41,7 @@ class View:
 
     def end(self, result: Benchmark) -> None:
         versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
-        rate, (sequences, tokens) = result.copy_bytes_per_second / 1e12, JUDGED
+        rate, (sequences, tokens) = result.copy_bytes_per_second / 1e12, COMPARED
         self._print(
             f"\n{result.device}, {versions}\n"
             "'GPU only' leaves out waits for Python to launch kernels. Above 1x, gold is faster.\n"

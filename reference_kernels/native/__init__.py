@@ -1,1 +1,1 @@
-"""The backward pass in Gluon, for Blackwell's tcgen05 and Hopper's wgmma. docs/native.md describes it."""
+"""Both passes in Gluon, for Blackwell's tcgen05 and Hopper's wgmma. docs/native.md describes them."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.native.scope import out_of_scope
 from kgen_guard.reference_kernels.recurrence.members import Results
 
@@ -23,6 +22,6 @@ def natively(member: Callable[..., Results]) -> Callable[..., Results]:
         given = signature.bind(*args, **kwargs).arguments
         if obstacle := out_of_scope(given["q"], given["v"], given.get("g"), given.get("beta", given.get("b"))):
             raise ValueError(obstacle)
-        return member(**given, reverse=partial(native_reverse, every=_CHUNKS_IN_A_SEGMENT))
+        return member(**given, native=NativeKernels(every=_CHUNKS_IN_A_SEGMENT))
 
     return call

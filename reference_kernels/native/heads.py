@@ -8,51 +8,121 @@ product is done, and results leave through tiles that are free by then.
 
 from __future__ import annotations
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
+from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, release, result, signals
 from kgen_guard.reference_kernels.native.staging import (
+    GATES,
     fetch,
-    fetch_states,
-    fetch_upstream,
     flat,
+    gate,
     indices,
     opaque_zero,
     outer_state,
-    put_column_sums,
-    put_row_sums,
-    put_vector,
-    room_for,
-    segment_of,
-    turned,
+    ring_for,
+    token_tile,
+    transposed,
+    whole_of,
 )
 from kgen_guard.reference_kernels.native.sums import BY_Q, BY_V, COLUMNS, HELD, OVERLAP, PASSES, ROWS, SUMS, WRITES
 from kgen_guard.reference_kernels.native.versions import barrier, copy_out
-from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, RUNNING, TO_END, VECTORS
+from kgen_guard.reference_kernels.recurrence.tiles import (
+    BETA,
+    CHUNK,
+    FROM_START,
+    LOG2_E,
+    RUNNING,
+    RUNTIME_SIZES,
+    TO_END,
+    VECTORS,
+    locate_sequence,
+    sequence_of,
+)
 
 
-@gluon.jit(do_not_specialize=["has_start", "has_dinitial", "length", "heads", "group", "every"])
+@gluon.jit
+def _fetch_upstream(
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor,
+    W: gl.constexpr, DELTA: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fetch do, scores and, under a delta rule, inverse. `parts` has their sources and then their rings."""
+    do, scores = (parts[0], at, parts[3].index(0)), (parts[1], (cell * CHUNK, 0), parts[4].index(0))
+    if DELTA:
+        inverse = (parts[2], (cell * CHUNK, 0), parts[5].index(0))
+        fetch(arrived, wanted, CHUNK * (W + 2 * CHUNK), (do, scores, inverse))
+    else:
+        fetch(arrived, wanted, CHUNK * (W + CHUNK), (do, scores))
+
+
+@gluon.jit
+def _fetch_states(
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor, W: gl.constexpr
+) -> None:
+    """Fetch updates and state, likewise."""
+    updates, state = (parts[0], at, parts[2].index(0)), (parts[1], (cell * W, 0), parts[3].index(0))
+    fetch(arrived, wanted, W * (CHUNK + W), (updates, state))
+
+
+@gluon.jit
+def _fetch_keys(
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor, stage: gl.tensor,
+    W: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fetch k and the vectors, likewise. They are used throughout a step, so their rings have two stages."""
+    k, vectors = (parts[0], at, parts[2].index(stage)), (parts[1], (cell * VECTORS,), parts[3].index(stage))
+    fetch(arrived, wanted, CHUNK * W + 2 * GATES, (k, vectors))
+
+
+@gluon.jit
+def _put_vector(ptr: gl.tensor, x: gl.tensor) -> None:
+    gl.store(ptr + gl.arange(0, x.shape[0], x.type.layout), x)
+
+
+@gluon.jit
+def _put_row_sums(ptr: gl.tensor, x: gl.tensor) -> None:
+    """Store [CHUNK, 2] sums of half rows, so that no warp waits for another. A later kernel adds them up."""
+    _put_vector(ptr, gl.sum(x.reshape([2 * CHUNK, x.shape[1] // 2]), 1))
+
+
+@gluon.jit
+def _put_column_sums(ptr: gl.tensor, x: gl.tensor) -> None:
+    """Store [4, CHUNK] sums of quarter columns."""
+    _put_vector(ptr, gl.sum(x.reshape([4, CHUNK // 4, CHUNK]), 1).reshape([4 * CHUNK]))
+
+
+@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_dfinal", "has_dinitial", "every"])
 def reverse_heads(
     q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, do_in: gl.tensor, updates_in: gl.tensor, states_in: gl.tensor,
-    scores_in: gl.tensor, inverse_in: gl.tensor, dq_out: gl.tensor, dk_out: gl.tensor, dv_out: gl.tensor,
-    vectors_ptr: gl.tensor, sums_ptr: gl.tensor, units_ptr: gl.tensor | None,
-    start_ptr: gl.tensor, has_start: gl.tensor, dinitial_ptr: gl.tensor, has_dinitial: gl.tensor,
-    scale: gl.tensor, length: gl.tensor, heads: gl.tensor, group: gl.tensor, every: gl.tensor,
-    W: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, WIDE_MEMORY: gl.constexpr,
-    STATE: gl.constexpr, STATE_MEMORY: gl.constexpr, SQUARE: gl.constexpr, SQUARE_MEMORY: gl.constexpr,
+    scores_in: gl.tensor, inverse_in: gl.tensor | None, vectors_in: gl.tensor,
+    dq_out: gl.tensor, dk_out: gl.tensor, dv_out: gl.tensor, sums_ptr: gl.tensor, units_ptr: gl.tensor | None,
+    ends_ptr: gl.tensor, dfinal_ptr: gl.tensor, has_dfinal: gl.tensor, dinitial_ptr: gl.tensor, has_dinitial: gl.tensor,
+    every: gl.tensor,
+    scale: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, sequences: gl.tensor, heads: gl.tensor,
+    group: gl.tensor, W: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr,
+    WIDE: gl.constexpr, WIDE_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
+    SQUARE: gl.constexpr, SQUARE_MEMORY: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Write dq, dk, dv and the partial sums of dg and dbeta, for one segment of `every` chunks."""
     WORK: gl.constexpr = q_in.dtype
-    sequence, head, chunk, cell, steps = segment_of(length, heads, every)
+    slot, head = gl.program_id(0) // heads, gl.program_id(0) % heads
+    sequence = sequence_of(bounds_ptr, slot, length, sequences, every * CHUNK)
+    segment = slot - locate_sequence(bounds_ptr, sequence, length, every * CHUNK)[2].to(gl.int32)
+    start, count, first_slot = locate_sequence(bounds_ptr, sequence, length, CHUNK)
+    start, chunks = start.to(gl.int32), (count + CHUNK - 1) // CHUNK
+    chunk = gl.minimum(chunks, (segment + 1) * every) - 1
+    steps = gl.where(segment < 0, 0, chunk + 1 - segment * every)
+    cell, stream = (first_slot.to(gl.int32) + chunk) * heads + head, sequence * heads + head
     own, shared = head * W, head // group * W
 
-    q_ring, v_ring, do_ring, updates_ring = room_for(q_in), room_for(v_in), room_for(do_in), room_for(updates_in)
-    k_ring = gl.allocate_shared_memory(WORK, [2, 1, CHUNK, W], k_in.layout)
-    state_ring, rounded_ring = room_for(states_in), room_for(states_in)
-    scores_ring, inverse_ring = room_for(scores_in), room_for(inverse_in)
-    dqk_ring, dkk_ring = room_for(scores_in), room_for(scores_in)
-    spare_ring, decayed_ring = room_for(dq_out), room_for(do_in)
+    q_ring, v_ring, do_ring, updates_ring = ring_for(q_in), ring_for(v_in), ring_for(do_in), ring_for(updates_in)
+    k_ring, vectors_ring = ring_for(k_in, 2), ring_for(vectors_in, 2)
+    state_ring, rounded_ring = ring_for(states_in), ring_for(states_in)
+    scores_ring, inverse_ring = ring_for(scores_in), ring_for(scores_in)
+    dqk_ring, dkk_ring = ring_for(scores_in), ring_for(scores_in)
+    spare_ring, decayed_ring = ring_for(dq_out), ring_for(do_in)
 
     # The plan of tensor memory.
     for_state = accumulator(W, W, STATE, STATE_MEMORY, TMEM)
@@ -66,66 +136,65 @@ def reverse_heads(
     has_upstream, has_states = loads.index(3), loads.index(4)
     publish()
     upstream = (do_in, scores_in, inverse_in, do_ring, scores_ring, inverse_ring)
-    states = (updates_in, states_in, updates_ring, state_ring)
-    fetch_upstream(has_upstream, True, upstream, (sequence, chunk * CHUNK, own), cell, W, DELTA)
-    fetch(has_k, True, CHUNK * W, ((k_in, (sequence, chunk * CHUNK, shared), k_ring.index(0)),))
-    fetch_states(has_states, True, states, (sequence, chunk * CHUNK, own), cell, W)
-    fetch(has_q, True, CHUNK * W, ((q_in, (sequence, chunk * CHUNK, shared), q_ring.index(0)),))
+    states, keyed = (updates_in, states_in, updates_ring, state_ring), (k_in, vectors_in, k_ring, vectors_ring)
+    next_own, next_shared = token_tile(start, count, chunk, own), token_tile(start, count, chunk, shared)
+    _fetch_upstream(has_upstream, steps > 0, upstream, next_own, cell, W, DELTA)
+    _fetch_keys(has_k, steps > 0, keyed, next_shared, cell, 0, W)
+    _fetch_states(has_states, steps > 0, states, next_own, cell, W)
+    fetch(has_q, steps > 0, CHUNK * W, ((q_in, next_shared, q_ring.index(0)),))
     if DELTA:
-        fetch(has_v, True, CHUNK * W, ((v_in, (sequence, chunk * CHUNK, own), v_ring.index(0)),))
+        fetch(has_v, steps > 0, CHUNK * W, ((v_in, next_own, v_ring.index(0)),))
 
-    rows, i, j = indices(CHUNK, 0, WIDE), indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
-    from_start = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + FROM_START + rows)
-    to_end = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + TO_END + rows)
+    rows, j = indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
     if units_ptr is not None:
-        upstream_unit = gl.load(units_ptr + (sequence * heads + head) * 2 + 1)
-        both_units = gl.load(units_ptr + (sequence * heads + head) * 2) * upstream_unit
+        upstream_unit = gl.load(units_ptr + stream * 2 + 1)
+        both_units = gl.load(units_ptr + stream * 2) * upstream_unit
     else:
         upstream_unit, both_units = 1.0, 1.0
-    unsplit = every * CHUNK >= length
-    dstate = gl.load(outer_state(start_ptr, gl.program_id(0), unsplit, W, STATE), has_start != 0, 0.0)
+    is_last = chunk == chunks - 1
+    dstate = gl.load(outer_state(dfinal_ptr, stream, 0, W, W, STATE), is_last & (has_dfinal != 0), 0.0)
+    dstate += gl.load(outer_state(ends_ptr, gl.program_id(0), 0, W, W, STATE), (steps > 0) & ~is_last, 0.0)
 
-    for step in range(steps):
-        phase, more, token, sooner = step & 1, step + 1 < steps, chunk * CHUNK, (chunk - 1) * CHUNK
-        vectors, sums = vectors_ptr + cell.to(gl.int64) * VECTORS, sums_ptr + cell.to(gl.int64) * SUMS
-        zero = opaque_zero(step)
+    for step in tl.range(steps, disable_licm=True):
+        phase, more, zero = step & 1, step + 1 < steps, opaque_zero(step)
+        sums, vectors = sums_ptr + cell.to(gl.int64) * SUMS, vectors_ring.index(phase)
+        here, i = token_tile(start, count, chunk, own), rows + zero
+        next_own, next_shared = token_tile(start, count, chunk - 1, own), token_tile(start, count, chunk - 1, shared)
         q_tile, k_tile, v_tile = q_ring.index(zero), k_ring.index(phase), v_ring.index(zero)
         q, k, v, do = flat(q_tile), flat(k_tile), flat(v_tile), flat(do_ring.index(zero))
         updates, state, rounded = flat(updates_ring.index(zero)), state_ring.index(zero), rounded_ring.index(zero)
         scores, inverse = scores_ring.index(zero), inverse_ring.index(zero)
         dqk_tile, dkk_tile, spare_tile = dqk_ring.index(zero), dkk_ring.index(zero), spare_ring.index(zero)
         spare, decayed = flat(spare_tile), flat(decayed_ring.index(zero))
-        running_i, running_j = gl.load(vectors + RUNNING + i), gl.load(vectors + RUNNING + j)
-        whole = gl.load(vectors + FROM_START + CHUNK - 1)
-        if DELTA:
-            beta, beta_i = gl.load(vectors + BETA + rows), gl.load(vectors + BETA + i)
 
         # dupdates, from the outputs and from dstate.
         rounded.store(dstate.to(WORK))
         mbarrier.wait(has_upstream, phase)
         mbarrier.wait(has_k, phase)
         publish()
-        by_state = issue(second, done.index(1), None, (k, turned(rounded)), TMEM)
-        by_outputs = issue(first, done.index(0), None, (turned(scores), do), TMEM)
-        decayed.store((scale * from_start * do.load(WIDE)).to(WORK))
+        by_state = issue(second, done.index(1), None, (k, transposed(rounded)), TMEM)
+        by_outputs = issue(first, done.index(0), None, (transposed(scores), do), TMEM)
+        decayed.store((scale * gate(vectors, FROM_START, 0, WIDE) * do.load(WIDE)).to(WORK))
         tma.store_wait(0)
         barrier()
-        fetch(has_k, more, CHUNK * W, ((k_in, (sequence, sooner, shared), k_ring.index(1 - phase)),))
-        dresidual = to_end * result(by_state, 1, phase, WIDE, TMEM) + result(by_outputs, 0, phase, WIDE, TMEM)
+        _fetch_keys(has_k, more, keyed, next_shared, cell - heads, 1 - phase, W)
+        dresidual = gate(vectors, TO_END, 0, WIDE) * result(by_state, 1, phase, WIDE, TMEM)
+        dresidual += result(by_outputs, 0, phase, WIDE, TMEM)
 
         # Through the inverse. Meanwhile, all that do contributes.
         if DELTA:
             spare.store(dresidual.to(WORK))
         mbarrier.wait(has_states, phase)
         publish()
-        dscores = issue(for_pairs, done.index(2), None, (do, turned(updates)), TMEM)
+        dscores = issue(for_pairs, done.index(2), None, (do, transposed(updates)), TMEM)
         if DELTA:
-            solving = issue(first, done.index(3), dresidual, (turned(inverse), spare), TMEM)
-        put_vector(sums + PASSES, gl.sum(dstate * state.load(STATE), 1))
+            solving = issue(first, done.index(3), dresidual, (transposed(inverse), spare), TMEM)
+        _put_vector(sums + PASSES, gl.sum(dstate * state.load(STATE), 1))
         mbarrier.wait(has_q, phase)
-        passing = issue(for_state, done.index(5), whole * dstate, (turned(decayed), q), TMEM)
+        passing = issue(for_state, done.index(5), whole_of(vectors, STATE) * dstate, (transposed(decayed), q), TMEM)
 
-        decay = gl.exp(gl.where(i >= j, running_i - running_j, float("-inf")))
+        spans = gate(vectors, RUNNING, 0, SQUARE) - gate(vectors, RUNNING, 1, SQUARE)
+        decay = gl.exp2(gl.where(i >= j, LOG2_E * spans, float("-inf")))
         dqk = result(dscores, 1 + DELTA, phase, SQUARE, TMEM)
         pairs = dqk * scores.load(SQUARE)
         dqk_tile.store((scale * decay * dqk).to(WORK))
@@ -133,11 +202,12 @@ def reverse_heads(
         if DELTA:
             dresidual = result(solving, 2, phase, WIDE, TMEM)
         barrier()
-        fetch_upstream(has_upstream, more, upstream, (sequence, sooner, own), cell - heads, W, DELTA)
+        _fetch_upstream(has_upstream, more, upstream, next_own, cell - heads, W, DELTA)
         if DELTA:
             spare.store(dresidual.to(WORK))
             mbarrier.wait(has_v, phase)
-            put_row_sums(sums + BY_V, dresidual * v.load(WIDE))
+            _put_row_sums(sums + BY_V, dresidual * v.load(WIDE))
+            beta = gate(vectors, BETA, 0, WIDE)
             v.store((upstream_unit * beta * dresidual).to(WORK))
         else:
             v.store((upstream_unit * dresidual).to(WORK))
@@ -147,57 +217,58 @@ def reverse_heads(
         # All that dresidual contributes.
         if DELTA:
             barrier()
-            decayed.store((-beta * from_start * dresidual).to(WORK))
+            decayed.store((-beta * gate(vectors, FROM_START, 0, WIDE) * dresidual).to(WORK))
         publish()
-        copy_out(dv_out, (sequence, token, own), v_tile)
+        copy_out(dv_out, here, v_tile)
         if DELTA:
-            doverlap = issue(for_pairs, done.index(6), None, (spare, turned(updates)), TMEM)
-            overlapping = issue(for_kk, done.index(7), None, (k, turned(k)), TMEM)
-            passing = issue(for_state, done.index(9), dstate, (turned(decayed), k), TMEM)
-        put_row_sums(sums + BY_Q, dq * q.load(WIDE))
+            doverlap = issue(for_pairs, done.index(6), None, (spare, transposed(updates)), TMEM)
+            overlapping = issue(for_kk, done.index(7), None, (k, transposed(k)), TMEM)
+            passing = issue(for_state, done.index(9), dstate, (transposed(decayed), k), TMEM)
+        _put_row_sums(sums + BY_Q, dq * q.load(WIDE))
         if DELTA:
             dkk = gl.where(i > j, -decay * result(doverlap, 2, phase, SQUARE, TMEM), 0.0)
             overlaps = dkk * result(overlapping, 1, phase, SQUARE, TMEM)
+            beta_i = gate(vectors, BETA, 0, SQUARE)
             dkk_tile.store((beta_i * dkk).to(WORK))
-            put_row_sums(sums + OVERLAP, overlaps)
+            _put_row_sums(sums + OVERLAP, overlaps)
             pairs += beta_i * overlaps
             holding = issue(second, done.index(8), None, (spare, state), TMEM)
         writing = issue(first, done.index(10), None, (updates, rounded), TMEM)
         finishing_dq = issue(for_dq, done.index(11), dq, (dqk_tile, k), TMEM)
         pairs = gl.where(i > j, pairs, 0.0)
-        put_row_sums(sums + ROWS, pairs)
-        put_column_sums(sums + COLUMNS, pairs)
+        _put_row_sums(sums + ROWS, pairs)
+        _put_column_sums(sums + COLUMNS, pairs)
 
         keys = k.load(WIDE)
         if DELTA:
             dstate = result(passing, 3, phase, STATE, TMEM)
-            dreaders = from_start * result(holding, 2, phase, WIDE, TMEM)
-            put_row_sums(sums + HELD, dreaders * keys)
-        dk = to_end * result(writing, 1, phase, WIDE, TMEM)
+            dreaders = gate(vectors, FROM_START, 0, WIDE) * result(holding, 2, phase, WIDE, TMEM)
+            _put_row_sums(sums + HELD, dreaders * keys)
+        dk = gate(vectors, TO_END, 0, WIDE) * result(writing, 1, phase, WIDE, TMEM)
         if DELTA:
             tma.store_wait(0)
         publish()
-        fetch_states(has_states, more, states, (sequence, sooner, own), cell - heads, W)
-        put_row_sums(sums + WRITES, dk * keys)
+        _fetch_states(has_states, more, states, next_own, cell - heads, W)
+        _put_row_sums(sums + WRITES, dk * keys)
         if DELTA:
-            fetch(has_v, more, CHUNK * W, ((v_in, (sequence, sooner, own), v_tile),))
-            factors = (turned(dqk_tile), q, dkk_tile, k, turned(dkk_tile), k)
-            finishing_dk = issue(first, done.index(12), dk - beta * dreaders, factors, TMEM)
+            fetch(has_v, more, CHUNK * W, ((v_in, next_own, v_tile),))
+            factors = (transposed(dqk_tile), q, dkk_tile, k, transposed(dkk_tile), k)
+            dk -= gate(vectors, BETA, 0, WIDE) * dreaders
+            finishing_dk = issue(first, done.index(12), dk, factors, TMEM)
         else:
-            finishing_dk = issue(first, done.index(12), dk, (turned(dqk_tile), q), TMEM)
+            finishing_dk = issue(first, done.index(12), dk, (transposed(dqk_tile), q), TMEM)
 
         chunk, cell = chunk - 1, cell - heads
-        from_start = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + FROM_START + rows, more, 0.0)
-        to_end = gl.load(vectors_ptr + cell.to(gl.int64) * VECTORS + TO_END + rows, more, 0.0)
         spare.store((both_units * result(finishing_dq, 1 + 2 * DELTA, phase, WIDE, TMEM)).to(WORK))
         dk = result(finishing_dk, 0, phase, WIDE, TMEM)
         barrier()
-        fetch(has_q, more, CHUNK * W, ((q_in, (sequence, sooner, shared), q_tile),))
+        fetch(has_q, more, CHUNK * W, ((q_in, next_shared, q_tile),))
         k.store((both_units * dk).to(WORK))
         publish()
-        copy_out(dq_out, (sequence, token, own), spare_tile)
-        copy_out(dk_out, (sequence, token, own), k_tile)
+        copy_out(dq_out, here, spare_tile)
+        copy_out(dk_out, here, k_tile)
 
-    dinitial = outer_state(dinitial_ptr, sequence * heads + head, True, W, STATE)
-    gl.store(dinitial, upstream_unit * dstate, (has_dinitial != 0) & (chunk < 0))
+    dinitial = outer_state(dinitial_ptr, stream, 0, W, W, STATE)
+    gl.store(dinitial, upstream_unit * dstate, (has_dinitial != 0) & (segment == 0))
     tma.store_wait(0)
+    release(loads, done)

@@ -1,49 +1,51 @@
-"""Launches the native reverse pass."""
+"""Launches the native kernels."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from math import isqrt
 
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia import hopper as host
 
-from kgen_guard.reference_kernels.native.channels import reverse_channels
+from kgen_guard.reference_kernels.native.channels import chunk_gradients
+from kgen_guard.reference_kernels.native.decayed import prepare_decayed
 from kgen_guard.reference_kernels.native.heads import reverse_heads
 from kgen_guard.reference_kernels.native.matrix import layouts_of
-from kgen_guard.reference_kernels.native.staging import GATES
+from kgen_guard.reference_kernels.native.staging import GATES, WINDOW
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
-from kgen_guard.reference_kernels.native.walks import walk_heads
-from kgen_guard.reference_kernels.recurrence.binaries import launch
+from kgen_guard.reference_kernels.native.walks import walk_both_ways, walk_outputs
+from kgen_guard.reference_kernels.recurrence.binaries import allocate, bind_context, launch
 from kgen_guard.reference_kernels.recurrence.operands import Operands
-from kgen_guard.reference_kernels.recurrence.passes import Decayed, Gradients, Parts, finish_channels, optional, scan
+from kgen_guard.reference_kernels.recurrence.passes import (
+    Decayed,
+    Gradients,
+    Parts,
+    empty_decayed,
+    optional,
+    prepare,
+    with_decays,
+)
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL
 from kgen_guard.reference_kernels.recurrence.tuning import capacity
 
-# What a chunk costs in the scan that cuts segments, as a share of what it costs in the fused kernel.
+# What a chunk costs in the walk that cuts segments, as a share of what it costs in the fused kernel.
 _CUTTING_COST = 0.2
-
-
-class _Plan(NamedTuple):
-    tmem: bool
-    every: int
-    programs: int
-    starts: Tensor | None
-    """Each segment's dstate, if sequences are cut."""
 
 
 class TensorDescriptor(host.TensorDescriptor):  # type: ignore[misc]
     def __post_init__(self) -> None:
-        """Checks nothing: operands are aligned and contiguous already, and a call describes sixteen of them."""
+        """Check nothing: operands are aligned and contiguous already, and a call describes twenty of them."""
         self.dtype = self.base.dtype
 
 
 @cache
 def segment_length(streams: int, chunks: int, processors: int) -> int:
-    """Chunks in a segment. With few sequences and heads, only segments can fill the chip."""
+    """Return the chunks in a segment. With few sequences and heads, only segments can fill the chip."""
 
     def cost(every: int) -> float:
         cutting = 0 if every == chunks else _CUTTING_COST * chunks * (-(-4 * streams // processors) - 0.5)
@@ -52,77 +54,137 @@ def segment_length(streams: int, chunks: int, processors: int) -> int:
     return min({-(-chunks // segments) for segments in range(1, min(chunks, processors) + 1)}, key=cost)
 
 
-def native_reverse(
-    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients,
-    tmem: bool | None = None, every: int | None = None,
-) -> None:  # fmt: skip
-    """`tmem` chooses tcgen05 over wgmma, and `every` a segment's chunks. By default they suit the device."""
-    if do.is_cuda:
-        # Describing a tile needs a current CUDA context, which a new thread such as autograd's gets from these.
-        torch.cuda.set_device(do.device)
-        torch.cuda.is_current_stream_capturing()
-    processors, _, has_tmem = capacity(do.device)
-    streams, chunks = x.sequences * x.heads, -(-x.length // CHUNK.value)
-    every = min(every or segment_length(streams, chunks, processors), chunks)
-    programs = streams * -(-chunks // every)
-    starts = None if every == chunks else do.new_empty(programs, x.V, x.K, dtype=torch.float32)
-    plan = _Plan(has_tmem if tmem is None else tmem, every, programs, starts)
-    if x.decay == PER_CHANNEL.value:
-        _channels(x, decayed, parts, do, dfinal, out, plan)
-    else:
-        _heads(x, parts, do, dfinal, out, plan)
+def packed_segment_length(cells: int, processors: int) -> int:
+    """Return the chunks in a segment, where only the GPU knows the lengths.
+
+    Each segment costs a few steps to start, and the last to finish leaves the chip idle for half its length.
+    """
+    return max(2, isqrt(8 * cells // processors))
 
 
-def _heads(x: Operands, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients, plan: _Plan) -> None:
-    units, vectors, size, width = None, parts[2], CHUNK.value, x.K
-    if do.dtype == torch.float16:
-        x, do, dfinal, units = in_units(x, do, dfinal)
-    states, updates = do.new_empty(x.cells, width, width), x.v if x.b is None else torch.empty_like(do)
-    q, k, squares, delta = _tokens(x.q), _tokens(x.k), _squares(x, parts), int(x.b is not None)
-    gates = TensorDescriptor(vectors, [len(vectors)], [1], [GATES.value], _plain())
+@dataclass(frozen=True)
+class NativeKernels:
+    """The native steps of both passes. By default the two settings suit the device and the problem."""
 
-    streams, split = x.sequences * x.heads, plan.starts is not None
-    block = size if split or 2 * streams <= capacity(do.device)[0] else width
-    launch(
-        walk_heads, (1 + split) * streams * width // block,
-        q if split else None, k, _tokens(x.v, block), _tokens(do, block) if split else None, *squares,
-        _matrices(states, x.cells, width, block), _tokens(updates, block), gates, plan.starts,
-        *optional(x.initial, parts), *optional(dfinal, parts), x.scale, streams, x.length, x.heads, x.group, plan.every,
-        width, block, delta, plan.tmem, *_layouts(block // 16, plan.tmem, (size, block), (block, width)),
-        num_warps=block // 16,
-    )  # fmt: skip
+    tmem: bool | None = None
+    """Whether to multiply by tcgen05 rather than by wgmma."""
+    every: int | None = None
+    """The chunks in a segment."""
 
-    sums = vectors.new_empty(x.cells, SUMS.value)
-    launch(
-        reverse_heads, plan.programs, q, k,
-        *map(_tokens, (x.v, do, updates)), _matrices(states, x.cells, width), *squares,
-        *map(_tokens, (out.dq, out.dk, out.dv)), vectors, sums, units,
-        *optional(plan.starts if split else dfinal, parts), *optional(out.dh0, parts),
-        x.scale, x.length, x.heads, x.group, plan.every, width, delta, plan.tmem,
-        *_layouts(width // 16, plan.tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
-    )  # fmt: skip
-    if out.dg is not None:
-        launch(gate_gradients, x.cells, sums, vectors, units, out.dg, out.db, x.length, x.heads, width, num_warps=2)
+    def prepare(self, x: Operands, parts: Parts, filled: bool) -> Decayed:
+        """Fill `parts` unless they are filled already, and return q and k as the walks take them."""
+        bind_context(x.q.device)
+        if x.decay != PER_CHANNEL.value:
+            return prepare(x, parts, filled)
+        if x.q.dtype != torch.bfloat16:
+            raise ValueError("decay for each channel needs the range of bfloat16")
+        decayed, size, tmem = empty_decayed(x), CHUNK.value, self._has_tmem(x)
+        if filled:
+            return with_decays(x, decayed)
+        launch(
+            prepare_decayed, x.cells, _tokens(x.q, size), _tokens(x.k, size), x.g, x.b,
+            *(_tokens(copy, size) for copy in decayed[:3]), decayed.whole, *_squares(x, parts), parts[2],
+            *x.sizes(), x.K, x.delta, tmem, *_layouts(4, tmem, (size, size)), num_warps=4,
+        )  # fmt: skip
+        return decayed
 
+    def outputs(self, x: Operands, decayed: Decayed, parts: Parts, o: Tensor, final: Tensor | None) -> None:
+        block = self._value_block(x, walks=1)
+        self._walk(walk_outputs, x, decayed, parts, block, 1, _tokens(o, block), *optional(final, parts))
 
-def _channels(
-    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients, plan: _Plan
-) -> None:
-    if do.dtype != torch.bfloat16:
-        raise ValueError("decay for each channel needs the range of bfloat16")
-    states, updates = scan(x, decayed, parts, do, dfinal, plan.starts, None, None, plan.every)
-    queries, readers, writers, whole = decayed[:4]
-    dresidual, size, width = out.dv if x.b is None else torch.empty_like(do), CHUNK.value, x.K
-    products = parts[2].new_empty(x.cells, 3 * size + 1, width)
-    launch(
-        reverse_channels, plan.programs,
-        *map(_tokens, (queries, writers if readers is None else readers, writers, do, updates)),
-        _matrices(states, x.cells, width), *_squares(x, parts), _tokens(dresidual), whole, products,
-        *optional(dfinal if plan.starts is None else plan.starts, parts), *optional(out.dh0, parts),
-        x.length, x.heads, plan.every, width, int(x.b is not None), plan.tmem,
-        *_layouts(width // 16, plan.tmem, (size, width), (width, width)), num_warps=width // 16,
-    )  # fmt: skip
-    finish_channels(x, decayed, parts[2], do, products, None, updates, dresidual, out)
+    def reverse(
+        self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
+    ) -> None:
+        if x.decay == PER_CHANNEL.value:
+            self._reverse_channels(x, decayed, parts, do, dfinal, out)
+        else:
+            self._reverse_heads(x, decayed, parts, do, dfinal, out)
+
+    def _reverse_heads(
+        self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
+    ) -> None:
+        units, size, width, tmem = None, CHUNK.value, x.K, self._has_tmem(x)
+        if do.dtype == torch.float16:
+            x, do, dfinal, units = in_units(x, do, dfinal)
+        every, segments = self._segments(x)
+        is_cut = every * size < x.length
+        ends = allocate((segments, width, width), torch.float32, do.device) if is_cut else parts[2]
+        states, updates = x.per_cell((width, width)), x.v if x.b is None else x.like(x.v)
+        block = self._value_block(x, walks=1 + is_cut)
+        self._walk(
+            walk_both_ways, x, decayed, parts, block, 1 + is_cut,
+            None if x.b is None else _tokens(updates, block), _matrices(states, x.cells, width, block),
+            _tokens(do, block) if is_cut else None, *optional(dfinal, parts), None, None, ends, every,
+        )  # fmt: skip
+
+        sums = x.per_cell((SUMS.value,), torch.float32)
+        launch(
+            reverse_heads, segments, *map(_tokens, (x.q, x.k, x.v, do, updates)), _matrices(states, x.cells, width),
+            *_squares(x, parts), _vectors(parts[2], GATES.value), *map(_tokens, out[:3]), sums, units,
+            ends, *optional(dfinal, parts), *optional(out.dh0, parts), every, *x.sizes(), width, x.delta, tmem,
+            *_layouts(width // 16, tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
+        )  # fmt: skip
+        if out.dg is not None:
+            launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=2)
+
+    def _reverse_channels(
+        self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
+    ) -> None:
+        size, width, tmem, block = CHUNK.value, x.K, self._has_tmem(x), self._value_block(x, walks=2)
+        states, dstates = x.per_cell((width, width)), x.per_cell((width, width))
+        updates, dresidual = (x.v, out.dv) if x.b is None else (x.like(x.v), x.like(x.v))
+        self._walk(
+            walk_both_ways, x, decayed, parts, block, 2,
+            None if x.b is None else _tokens(updates, block), _matrices(states, x.cells, width, block),
+            _tokens(do, block), *optional(dfinal, parts),
+            _tokens(dresidual, block), _matrices(dstates, x.cells, width, block), optional(out.dh0, parts)[0], 1,
+        )  # fmt: skip
+
+        v, beta, dresidual_in, dv = None, None, None, None
+        if x.b is not None:
+            v, beta, dresidual_in, dv = _tokens(x.v), _vectors(parts[2], size), _tokens(dresidual), _tokens(out.dv)
+        launch(
+            chunk_gradients, min(x.cells, capacity(do.device)[0]), *map(_tokens, (x.q, x.k, x.g)), v, beta,
+            _tokens(do), _tokens(updates), _matrices(states, x.cells, width), _matrices(dstates, x.cells, width),
+            dresidual_in, *map(_tokens, (out.dq, out.dk, out.dg)), dv, parts[2], decayed.whole,
+            x.b, x.w, out.db, out.dw, x.cells, *x.sizes(), width, x.delta, tmem,
+            *_layouts(width // 16, tmem, (width, size), (size, size), (width, width))[:5], num_warps=width // 16,
+        )  # fmt: skip
+
+    def _walk(
+        self, kernel: object, x: Operands, decayed: Decayed, parts: Parts, block: int, walks: int, *own: object
+    ) -> None:
+        """Launch either walk kernel. `own` are the arguments in which the two differ."""
+        tmem, (scores, inverse) = self._has_tmem(x), _squares(x, parts)
+        stages = 2 if x.decay == PER_CHANNEL.value else 3
+        launch(
+            kernel, walks * x.sequences * x.heads * x.V // block,
+            _vectors(parts[2], GATES.value), _vectors(decayed.whole, x.K),
+            *map(_tokens, (decayed.writers, decayed.readers, decayed.queries)), inverse, scores,
+            _tokens(x.v, block), x.w, *optional(x.initial, parts), *own,
+            *x.sizes(decayed.group), x.K, block, x.decay, x.delta, stages, tmem,
+            *_layouts(block // 16, tmem, (block, CHUNK.value), (block, x.K)), num_warps=block // 16,
+        )  # fmt: skip
+
+    def _has_tmem(self, x: Operands) -> bool:
+        return capacity(x.q.device)[2] if self.tmem is None else self.tmem
+
+    def _value_block(self, x: Operands, walks: int) -> int:
+        """Return the value channels of one program. Half of 128 is quicker, if there are multiprocessors to spare."""
+        if self._has_tmem(x):  # Its left factors take the shared memory that a wider block would need.
+            return 64
+        if x.bounds is not None:  # The longest sequence may outlast all the others.
+            return 64
+        return 64 if 2 * walks * x.sequences * x.heads <= capacity(x.q.device)[0] else x.V
+
+    def _segments(self, x: Operands) -> tuple[int, int]:
+        """Return the chunks in a segment, and the slots for segments times the heads."""
+        processors, chunks = capacity(x.q.device)[0], -(-x.length // CHUNK.value)
+        if x.bounds is None:
+            every = min(self.every or segment_length(x.sequences * x.heads, chunks, processors), chunks)
+            return every, x.sequences * -(-chunks // every) * x.heads
+        every = min(self.every or packed_segment_length(x.cells, processors), chunks)
+        return every, (x.length // (every * CHUNK.value) + x.sequences) * x.heads
 
 
 @cache
@@ -131,25 +193,27 @@ def _layouts(warps: int, tmem: bool, *accumulators: tuple[int, int]) -> tuple[ob
 
 
 @cache
-def _plain() -> object:
-    return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
+def _shared_layout(swizzle: int, bits: int, rank: int) -> object:
+    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=bits, rank=rank)
 
 
-@cache
-def _swizzled(rank: int) -> object:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
+def _vectors(x: Tensor | None, size: int) -> TensorDescriptor | None:
+    return None if x is None else TensorDescriptor(x, [x.numel()], [1], [size], _shared_layout(0, 32, 1))
 
 
-def _tokens(x: Tensor, block: int | None = None) -> TensorDescriptor:
-    batch, length, heads, width = x.shape
-    row, tile = heads * width, [1, CHUNK.value, block or width]
-    return TensorDescriptor(x, [batch, length, row], [length * row, row, 1], tile, _swizzled(3))
+def _tokens(x: Tensor | None, block: int | None = None) -> TensorDescriptor | None:
+    """Describe a [B, T, heads, width] tensor for `token_tile`, whose first coordinate steps WINDOW rows back."""
+    if x is None:
+        return None
+    row, tile = x.shape[2] * x.shape[3], [1, 1, CHUNK.value, block or x.shape[3]]
+    shape = [WINDOW.value + 1, x.shape[0] * x.shape[1] + 1, WINDOW.value, row]
+    return TensorDescriptor(x, shape, [2**34 - row, row, row, 1], tile, _shared_layout(128, 8 * x.itemsize, 4))
 
 
 def _matrices(x: Tensor, count: int, size: int, rows: int | None = None) -> TensorDescriptor:
-    return TensorDescriptor(x, [count * size, size], [size, 1], [rows or size, size], _swizzled(2))
+    return TensorDescriptor(x, [count * size, size], [size, 1], [rows or size, size], _shared_layout(128, 16, 2))
 
 
-def _squares(x: Operands, parts: Parts) -> list[TensorDescriptor]:
-    """scores and inverse. Without a delta rule, the second is never read."""
-    return [_matrices(parts[0] if square is None else square, x.cells, CHUNK.value) for square in parts[:2]]
+def _squares(x: Operands, parts: Parts) -> list[TensorDescriptor | None]:
+    """Describe scores and, under a delta rule, inverse."""
+    return [None if square is None else _matrices(square, x.cells, CHUNK.value) for square in parts[:2]]

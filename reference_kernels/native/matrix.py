@@ -23,9 +23,9 @@ class Layouts(NamedTuple):
 
 
 def layouts_of(rows: int, columns: int, warps: int, tmem: bool) -> Layouts:
-    """An accumulator's layouts. One of 64 rows lies in two halves, which share their tensor-memory columns."""
+    """Return an accumulator's layouts. In tensor memory it is one block, the only form documented for 64 rows."""
     if tmem:
-        memory = blackwell.TensorMemoryLayout((rows, columns // 2 if rows == 64 else columns), col_stride=1)
+        memory = blackwell.TensorMemoryLayout((rows, columns), col_stride=1)
         return Layouts(tensor_memory_registers([rows, columns], memory, warps), memory)
     down = rows // 16
     return Layouts(gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 16]), None)
@@ -53,10 +53,40 @@ def signals(COUNT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _invalidate(barriers: gl.tensor, COUNT: gl.constexpr) -> None:
+    for index in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(index))
+
+
+@gluon.jit
+def release(first: gl.tensor, second: gl.tensor) -> None:
+    """Invalidate two sets of mbarriers, as PTX requires before their memory is reused."""
+    barrier()
+    _invalidate(first, first.shape[0])
+    _invalidate(second, second.shape[0])
+
+
+@gluon.jit
 def publish() -> None:
     """Make what the threads have stored in shared memory visible to the tensor cores and the copy engine."""
     hopper.fence_async_shared()
     barrier()
+
+
+@gluon.jit
+def operand(x: gl.tensor, tile: gl.tensor, REGISTERS: gl.constexpr, TMEM: gl.constexpr) -> gl.tensor:
+    """Make `x` a left factor of products that have the layout REGISTERS.
+
+    wgmma reads it from registers, and leaves `tile` unused. tcgen05 reads it from `tile`.
+    """
+    if TMEM:
+        barrier()
+        tile.store(x)
+        hopper.fence_async_shared()
+        left = tile
+    else:
+        left = gl.convert_layout(x, gl.DotOperandLayout(0, REGISTERS, 2))
+    return left
 
 
 @gluon.jit

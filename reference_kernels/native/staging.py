@@ -12,28 +12,47 @@ from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, FROM_START
 
 GATES = gl.constexpr(4 * CHUNK.value)
 """How much of a chunk's vectors the native kernels read."""
+WINDOW = gl.constexpr(1 << 30)
+"""The number of rows in a descriptor of tokens. See `token_tile`."""
 
 
 @gluon.jit
-def room_for(source: gl.tensor) -> gl.tensor:
-    """A ring of one tile. See `opaque_zero`."""
-    return gl.allocate_shared_memory(source.dtype, [1] + source.block_shape, source.layout)  # noqa: RUF005
+def ring_of(COUNT: gl.constexpr, SHAPE: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """Allocate COUNT swizzled tiles. Those that no code uses take no memory."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=len(SHAPE))
+    return gl.allocate_shared_memory(DTYPE, [COUNT] + SHAPE, LAYOUT)  # noqa: RUF005
+
+
+@gluon.jit
+def ring_for(source: gl.tensor, COUNT: gl.constexpr = 1) -> gl.tensor:
+    """Allocate COUNT tiles that a descriptor can copy to or from. For why one tile is a ring, see `opaque_zero`."""
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
 
 
 @gluon.jit
 def opaque_zero(step: gl.tensor) -> gl.tensor:
-    """A ring's index. With a plain 0 the compiler keeps every product's descriptors in registers, and spills them."""
+    """Return 0 as a ring's index. With a plain 0 the compiler keeps all descriptors in registers, and spills them."""
     return step >> 30
 
 
 @gluon.jit
-def flat(tile: gl.tensor) -> gl.tensor:
-    """Token tiles are copied as [1, CHUNK, channels], so that a ragged tail ends at its own sequence."""
-    return tile.reshape([tile.shape[1], tile.shape[2]])
+def token_tile(start: gl.tensor, count: gl.tensor, chunk: gl.tensor, channel: gl.tensor) -> gl.tuple:
+    """Return the coordinates of a chunk of the `count` tokens from `start` on.
+
+    The last of those tokens is made the descriptor's last row, so a copy reads zeros after it and writes nothing
+    there. The first two coordinates move the rows into place, as in `triton.tools.ragged_tma`.
+    """
+    return WINDOW, (start + count).to(gl.int32), WINDOW - count + chunk * CHUNK, channel
 
 
 @gluon.jit
-def turned(tile: gl.tensor) -> gl.tensor:
+def flat(tile: gl.tensor) -> gl.tensor:
+    """View a tile of tokens as [CHUNK, channels]."""
+    return tile.reshape([tile.shape[2], tile.shape[3]])
+
+
+@gluon.jit
+def transposed(tile: gl.tensor) -> gl.tensor:
     return tile.permute((1, 0))
 
 
@@ -43,29 +62,6 @@ def fetch(arrived: gl.tensor, wanted: gl.tensor, ELEMENTS: gl.constexpr, copies:
     mbarrier.expect(arrived, 2 * ELEMENTS, pred=wanted)
     for at in gl.static_range(len(copies)):
         copy_in(copies[at][0], copies[at][1], arrived, copies[at][2], wanted)
-
-
-@gluon.jit
-def fetch_upstream(
-    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor,
-    W: gl.constexpr, DELTA: gl.constexpr,
-) -> None:  # fmt: skip
-    """do, scores and, under a delta rule, inverse. `parts` has their sources and then their rings."""
-    do, scores = (parts[0], at, parts[3].index(0)), (parts[1], (cell * CHUNK, 0), parts[4].index(0))
-    if DELTA:
-        inverse = (parts[2], (cell * CHUNK, 0), parts[5].index(0))
-        fetch(arrived, wanted, CHUNK * (W + 2 * CHUNK), (do, scores, inverse))
-    else:
-        fetch(arrived, wanted, CHUNK * (W + CHUNK), (do, scores))
-
-
-@gluon.jit
-def fetch_states(
-    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor, W: gl.constexpr
-) -> None:
-    """updates and state, likewise."""
-    updates, state = (parts[0], at, parts[2].index(0)), (parts[1], (cell * W, 0), parts[3].index(0))
-    fetch(arrived, wanted, W * (CHUNK + W), (updates, state))
 
 
 @gluon.jit
@@ -86,37 +82,17 @@ def whole_of(vectors: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def put_vector(ptr: gl.tensor, x: gl.tensor) -> None:
-    gl.store(ptr + gl.arange(0, x.shape[0], x.type.layout), x)
-
-
-@gluon.jit
-def put_row_sums(ptr: gl.tensor, x: gl.tensor) -> None:
-    """[CHUNK, 2] sums of half rows. No warp has to wait for another; a later kernel adds them up."""
-    put_vector(ptr, gl.sum(x.reshape([2 * CHUNK, x.shape[1] // 2]), 1))
-
-
-@gluon.jit
-def put_column_sums(ptr: gl.tensor, x: gl.tensor) -> None:
-    """[4, CHUNK] sums of quarter columns."""
-    put_vector(ptr, gl.sum(x.reshape([4, CHUNK // 4, CHUNK]), 1).reshape([4 * CHUNK]))
-
-
-@gluon.jit
-def segment_of(length: gl.tensor, heads: gl.tensor, every: gl.tensor) -> gl.tuple:
-    """A program's sequence and head, its last chunk and that chunk's cell, and how many chunks it has."""
-    chunks = (length - 1) // CHUNK + 1
-    segments = (chunks - 1) // every + 1
-    stream, last = gl.program_id(0) // segments, chunks - 1 - gl.program_id(0) % segments * every
-    sequence, head = stream // heads, stream % heads
-    return sequence, head, last, (sequence * chunks + last) * heads + head, gl.minimum(every, last + 1)
-
-
-@gluon.jit
 def outer_state(
-    ptr: gl.tensor, index: gl.tensor, keys_first: gl.tensor, W: gl.constexpr, LAYOUT: gl.constexpr
+    ptr: gl.tensor, index: gl.tensor, first: gl.tensor, W: gl.constexpr, BV: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
-    """Pointers to a dstate as [V, K]. Callers keep theirs as [K, V], and the scan as [V, K]."""
-    values, keys = indices(W, 0, LAYOUT), indices(W, 1, LAYOUT)
-    inside = values * gl.where(keys_first, 1, W) + keys * gl.where(keys_first, W, 1)
-    return ptr + index.to(gl.int64) * (W * W) + inside
+    """Return [BV, K] pointers to the value channels from `first` on of an fp32 state, which is stored as [K, V]."""
+    return ptr + index.to(gl.int64) * (W * W) + (first + indices(BV, 0, LAYOUT) + indices(W, 1, LAYOUT) * W)
+
+
+@gluon.jit
+def channel_gate(
+    ptr: gl.tensor, token: gl.tensor, head: gl.tensor, heads: gl.tensor, tokens: gl.tensor, channels: gl.tensor,
+    W: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Return pointers to part of a chunk of a [tokens, heads, W] tensor, for gates whose dtype may vary."""
+    return ptr + (token * heads + head) * W + (tokens * (heads * W) + channels)

@@ -18,13 +18,16 @@ def _halves(ptr: tl.tensor) -> tl.tensor:
     return tl.load(ptr + 2 * tl.arange(0, CHUNK)) + tl.load(ptr + 2 * tl.arange(0, CHUNK) + 1)
 
 
-@triton.jit(do_not_specialize=["length", "heads"])
+@triton.jit(do_not_specialize=["length", "sequences", "heads"])
 def gate_gradients(
     sums_ptr: tl.tensor, vectors_ptr: tl.tensor, units_ptr: tl.tensor | None, dg_ptr: tl.tensor,
-    dbeta_ptr: tl.tensor | None, length: tl.tensor, heads: tl.tensor, W: tl.constexpr,
+    dbeta_ptr: tl.tensor | None, bounds_ptr: tl.tensor | None, length: tl.tensor, sequences: tl.tensor,
+    heads: tl.tensor, W: tl.constexpr,
 ) -> None:  # fmt: skip
     cell, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
-    token, count = locate_chunk(None, tl.program_id(0) // heads, length, None)
+    token, count = locate_chunk(bounds_ptr, tl.program_id(0) // heads, length, sequences)
+    if count <= 0:
+        return
     rows, sums, vectors = tl.arange(0, CHUNK), sums_ptr + cell * SUMS, vectors_ptr + cell * VECTORS
     gates, unit = (token + rows) * heads + head, 1.0
     if units_ptr is not None:

@@ -1,8 +1,11 @@
 # mypy: disable-error-code="untyped-decorator"
-"""What goes before the fused kernel, where decay is absent or per head.
+"""The walks along a sequence, one program for each sequence, head and block of BV value channels.
 
-One program a sequence, head and block of BV value channels. The forward walk recomputes each chunk's state and
-updates. Where sequences are cut into segments, a backward walk in the same launch finds each segment's dstate.
+Tiles are transposed here, with value channels as rows. Each product's result is then the left factor of the next,
+and on Hopper never leaves the registers. Unless decay is per channel, queries, readers and writers are plain q and k,
+and their gates scale the other factor.
+
+A step fetches a later chunk and copies out the last step's results while its own first products run.
 """
 
 from __future__ import annotations
@@ -11,193 +14,343 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from kgen_guard.reference_kernels.native.matrix import accumulator, issue, publish, result, signals
+from kgen_guard.reference_kernels.native.matrix import accumulator, issue, operand, publish, release, result, signals
 from kgen_guard.reference_kernels.native.staging import (
     GATES,
+    channel_gate,
     fetch,
     flat,
     gate,
     indices,
-    opaque_zero,
-    room_for,
-    turned,
+    outer_state,
+    ring_for,
+    ring_of,
+    token_tile,
+    transposed,
     whole_of,
 )
-from kgen_guard.reference_kernels.native.versions import copy_out
-from kgen_guard.reference_kernels.recurrence.tiles import BETA, CHUNK, FROM_START, TO_END, VECTORS
-
-AHEAD = gl.constexpr(3)
-"""So many chunks' tiles are in shared memory or on their way."""
+from kgen_guard.reference_kernels.native.versions import barrier, copy_out
+from kgen_guard.reference_kernels.recurrence.tiles import (
+    ABSENT,
+    BETA,
+    CHUNK,
+    FROM_START,
+    PER_CHANNEL,
+    PER_HEAD,
+    RUNTIME_SIZES,
+    TO_END,
+    VECTORS,
+    locate_sequence,
+)
 
 
 @gluon.jit
-def _ring_for(source: gl.tensor) -> gl.tensor:
-    return gl.allocate_shared_memory(source.dtype, [AHEAD] + source.block_shape, source.layout)  # noqa: RUF005
-
-
-@gluon.jit
-def _stage(step: gl.tensor) -> gl.tensor:
-    return step - step // AHEAD * AHEAD
+def _rings(vectors_in: gl.tensor, values_in: gl.tensor, W: gl.constexpr, STAGES: gl.constexpr) -> gl.tuple:
+    """Allocate STAGES tiles each of vectors, whole, values, writers, readers, queries, inverse and scores."""
+    WORK: gl.constexpr = values_in.dtype
+    return (
+        ring_for(vectors_in, STAGES), gl.allocate_shared_memory(gl.float32, [STAGES, W], vectors_in.layout),
+        ring_for(values_in, STAGES), ring_of(STAGES, [1, 1, CHUNK, W], WORK), ring_of(STAGES, [1, 1, CHUNK, W], WORK),
+        ring_of(STAGES, [1, 1, CHUNK, W], WORK), ring_of(STAGES, [CHUNK, CHUNK], WORK),
+        ring_of(STAGES, [CHUNK, CHUNK], WORK),
+    )  # fmt: skip
 
 
 @gluon.jit
 def _fetch_chunk(
     arrivals: gl.tensor, stage: gl.tensor, wanted: gl.tensor, sources: gl.tuple, rings: gl.tuple, place: gl.tuple,
-    chunk: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr,
+    chunk: gl.tensor, W: gl.constexpr, BV: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Of vectors, k, values and inverse, and of q and scores if there are six sources."""
-    sequence, key_channel, value_channel, first_cell, heads = place
-    cell, token = first_cell + heads * chunk, chunk * CHUNK
-    keys, values, square = (sequence, token, key_channel), (sequence, token, value_channel), (cell * CHUNK, 0)
-    places = ((cell * VECTORS,), keys, values, square, keys, square)
-    BOTH: gl.constexpr = len(sources) // 6
+    """Fetch a chunk from each source that is not None. The sources are in the order of `_rings`."""
+    start, count, key_channel, value_channel, first_cell, heads = place
+    cell = first_cell + heads * chunk
+    keys, square = token_tile(start, count, chunk, key_channel), (cell * CHUNK, 0)
+    values = token_tile(start, count, chunk, value_channel)
+    places = ((cell * VECTORS,), (cell * W,), values, keys, keys, keys, square, square)
     copies = ((sources[0], places[0], rings[0].index(stage)),)
-    for at in gl.static_range(1, len(sources)):
-        if DELTA or at != 3:
+    for at in gl.static_range(1, len(rings)):
+        if sources[at] is not None:
             copies += ((sources[at], places[at], rings[at].index(stage)),)  # type: ignore[assignment]
-    fetch(arrivals.index(stage), wanted, 2 * GATES + CHUNK * (W + BV + DELTA * CHUNK + BOTH * (W + CHUNK)), copies)
+    KEYS: gl.constexpr = 1 + (sources[4] is not None) + (sources[5] is not None)
+    SQUARES: gl.constexpr = (sources[6] is not None) + (sources[7] is not None)
+    FLOATS: gl.constexpr = GATES + W * (sources[1] is not None)
+    fetch(arrivals.index(stage), wanted, 2 * FLOATS + CHUNK * (BV + KEYS * W + SQUARES * CHUNK), copies)
 
 
 @gluon.jit
-def _recompute(
-    sources: gl.tuple, states_out: gl.tensor, updates_out: gl.tensor, state: gl.tensor,
-    place: gl.tuple, first: gl.tensor, chunks: gl.tensor, for_state: gl.tensor, for_wide: gl.tensor,
-    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, STATE: gl.constexpr,
-) -> None:  # fmt: skip
-    WORK: gl.constexpr = states_out.dtype
-    sequence, _, value_channel, cell, heads = place
-    rings = (_ring_for(sources[0]), _ring_for(sources[1]), _ring_for(sources[2]), _ring_for(sources[3]))
-    rounded_ring, updates_ring = room_for(states_out), room_for(updates_out)
-    spare_ring, decayed_ring = room_for(updates_out), room_for(updates_out)
-    arrivals, done = signals(AHEAD), signals(3)
+def _decayed(
+    state: gl.tensor, rings: gl.tuple, stage: gl.tensor, DECAY: gl.constexpr, STATE: gl.constexpr
+) -> gl.tensor:
+    """Return the state times the decay over a whole chunk."""
+    if DECAY == PER_HEAD:
+        state *= whole_of(rings[0].index(stage), STATE)
+    if DECAY == PER_CHANNEL:
+        state *= gl.expand_dims(rings[1].index(stage).load(gl.SliceLayout(0, STATE)), 0)
+    return state
+
+
+@gluon.jit
+def _copy_results(targets: gl.tuple, tiles: gl.tuple, place: gl.tuple, chunk: gl.tensor, W: gl.constexpr) -> None:
+    """Copy out a chunk's tile of tokens and its state, each if it has a target."""
+    start, count, _, value_channel, first_cell, heads = place
+    if targets[0] is not None:
+        copy_out(targets[0], token_tile(start, count, chunk, value_channel), tiles[0])
+    if targets[1] is not None:
+        copy_out(targets[1], ((first_cell + heads * chunk) * W + value_channel % W, 0), tiles[1])
+
+
+@gluon.jit
+def _walk_forwards(
+    sources: gl.tuple, targets: gl.tuple, w_ptr: gl.tensor | None, state: gl.tensor, scale: gl.tensor,
+    place: gl.tuple, rooms: gl.tuple,
+    W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr, STAGES: gl.constexpr,
+    TMEM: gl.constexpr, TOKENS: gl.constexpr, STATE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Return the final state. Given queries, write the outputs; otherwise each chunk's updates and first state."""
+    WORK: gl.constexpr = sources[2].dtype
+    OUTPUTS: gl.constexpr = sources[5] is not None
+    start, count, _, value_channel, _, heads = place
+    for_state, first, second = rooms
+    chunks = (count + CHUNK - 1) // CHUNK
+    rings = _rings(sources[0], sources[2], W, STAGES)
+    tiles = (ring_for(sources[2]).index(0), ring_of(1, [BV, W], WORK).index(0))
+    rounded_tile, factor_tiles = ring_of(1, [BV, W], WORK).index(0), ring_of(2, [BV, CHUNK], WORK)
+    arrivals, done = signals(STAGES), signals(5)
     publish()
-    for early in gl.static_range(AHEAD - 1):
-        _fetch_chunk(arrivals, early, early < chunks, sources, rings, place, early, W, BV, DELTA)
+    for early in gl.static_range(STAGES - 1):
+        _fetch_chunk(arrivals, early, early < chunks, sources, rings, place, early, W, BV)
 
-    for step in range(chunks):
-        phase, stage, zero = step & 1, _stage(step), opaque_zero(step)
-        k, v, inverse = flat(rings[1].index(stage)), flat(rings[2].index(stage)), rings[3].index(stage)
-        rounded, updates_tile = rounded_ring.index(zero), updates_ring.index(zero)
-        spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
-        vectors = rings[0].index(stage)
-
-        rounded.store(state.to(WORK))
-        mbarrier.wait(arrivals.index(stage), step // AHEAD & 1)
+    for chunk in range(chunks):
+        phase, stage = chunk & 1, chunk % STAGES
+        vectors, writers = rings[0].index(stage), flat(rings[3].index(stage))
+        readers = flat(rings[4 if DECAY == PER_CHANNEL else 3].index(stage))
+        narrow = state.to(WORK)
+        mbarrier.wait(arrivals.index(stage), chunk // STAGES & 1)
+        if OUTPUTS or DELTA != ABSENT:
+            rounded = operand(narrow, rounded_tile, TOKENS, TMEM)
+        if DELTA != ABSENT:
+            holding = issue(first, done.index(0), None, (rounded, transposed(readers)), TMEM)
+        if OUTPUTS:
+            reading = issue(second, done.index(1), None, (rounded, transposed(flat(rings[5].index(stage)))), TMEM)
         publish()
-        if DELTA:
-            holding = issue(for_wide, done.index(0), None, (k, turned(rounded)), TMEM)
-        later = step + (AHEAD - 1)
-        _fetch_chunk(arrivals, _stage(later), chunks > later, sources, rings, place, later, W, BV, DELTA)
-        # After the fetch, which would otherwise queue behind it.
-        copy_out(states_out, (cell * W + first, 0), rounded)
-        updates, to_end = v.load(WIDE).to(gl.float32), gate(vectors, TO_END, 0, WIDE)
-        whole = whole_of(vectors, STATE)
-        if DELTA:
-            from_start, beta = gate(vectors, FROM_START, 0, WIDE), gate(vectors, BETA, 0, WIDE)
-            residual = beta * (updates - from_start * result(holding, 0, phase, WIDE, TMEM))
-            spare.store(residual.to(WORK))
-            tma.store_wait(1)
-            publish()
-            updates = result(issue(for_wide, done.index(1), residual, (inverse, spare), TMEM), 0, phase, WIDE, TMEM)
-            flat(updates_tile).store(updates.to(WORK))
-        decayed.store((to_end * updates).to(WORK))
+        later = chunk + (STAGES - 1)
+        _fetch_chunk(arrivals, later % STAGES, later < chunks, sources, rings, place, later, W, BV)
+        if chunk > 0:
+            _copy_results(targets, tiles, place, chunk - 1, W)
+
+        updates = transposed(flat(rings[2].index(stage))).load(TOKENS).to(gl.float32)
+        if DELTA == PER_CHANNEL:
+            tokens, channels = chunk * CHUNK + indices(CHUNK, 1, TOKENS), value_channel + indices(BV, 0, TOKENS)
+            w_at = channel_gate(w_ptr, start + chunk * CHUNK, 0, heads, indices(CHUNK, 1, TOKENS), channels, W)
+            updates *= gl.load(w_at, tokens < count, 0.0)
+        if DELTA == PER_HEAD:
+            beta = gate(vectors, BETA, 1, TOKENS)
+            updates *= beta
+        if DELTA != ABSENT:
+            if DECAY == PER_HEAD:
+                erased = beta * gate(vectors, FROM_START, 1, TOKENS)
+                residual = updates - erased * result(holding, OUTPUTS + 0, phase, TOKENS, TMEM)
+            else:
+                residual = updates - result(holding, OUTPUTS + 0, phase, TOKENS, TMEM)
+            factor = operand(residual.to(WORK), factor_tiles.index(0), TOKENS, TMEM)
+            solving = issue(first, done.index(2), residual, (factor, transposed(rings[6].index(stage))), TMEM)
+        state = _decayed(state, rings, stage, DECAY, STATE)
+        if OUTPUTS:
+            written = result(reading, (DELTA != ABSENT) + 0, phase, TOKENS, TMEM)
+            if DECAY == PER_HEAD:
+                written *= scale * gate(vectors, FROM_START, 1, TOKENS)
+            if DECAY == ABSENT:
+                written *= scale
+        if DELTA != ABSENT:
+            updates = result(solving, 0, phase, TOKENS, TMEM)
+
+        if OUTPUTS:
+            factor = operand(updates.to(WORK), factor_tiles.index(0), TOKENS, TMEM)
+            reading = issue(second, done.index(3), written, (factor, transposed(rings[7].index(stage))), TMEM)
+        else:
+            written = updates
+        if DECAY == PER_HEAD:
+            updates *= gate(vectors, TO_END, 1, TOKENS)
+        factor = operand(updates.to(WORK), factor_tiles.index(1), STATE, TMEM)
+        writing = issue(for_state, done.index(4), state, (factor, writers), TMEM)
         tma.store_wait(0)
-        publish()
-        writing = issue(for_state, done.index(2), whole * state, (turned(decayed), k), TMEM)
-        if DELTA:
-            copy_out(updates_out, (sequence, step * CHUNK, value_channel), updates_tile)
+        barrier()
+        if OUTPUTS:
+            written = result(reading, 1, phase, TOKENS, TMEM)
+        else:
+            tiles[1].store(narrow)
+        if targets[0] is not None:
+            transposed(flat(tiles[0])).store(written.to(WORK))
         state = result(writing, 0, phase, STATE, TMEM)
-        cell += heads
+
+    publish()
+    if chunks > 0:
+        _copy_results(targets, tiles, place, chunks - 1, W)
     tma.store_wait(0)
+    release(arrivals, done)
+    return state
 
 
 @gluon.jit
-def _cut(
-    sources: gl.tuple, starts: gl.tensor, dstate: gl.tensor, scale: gl.tensor,
-    place: gl.tuple, chunks: gl.tensor, every: gl.tensor, for_state: gl.tensor, first: gl.tensor, second: gl.tensor,
-    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr, WIDE: gl.constexpr, STATE: gl.constexpr,
-) -> None:  # fmt: skip
-    """Writes dstate at the end of each segment, the last segment first. It need not enter the first."""
-    WORK: gl.constexpr = sources[1].dtype
-    steps = (chunks - 1) // every * every
-    rings = (
-        _ring_for(sources[0]), _ring_for(sources[1]), _ring_for(sources[2]), _ring_for(sources[3]),
-        _ring_for(sources[4]), _ring_for(sources[5]),
-    )  # fmt: skip
-    rounded_ring = gl.allocate_shared_memory(WORK, [1, BV, W], sources[3].layout)
-    spare_ring, decayed_ring, solved_ring = room_for(sources[2]), room_for(sources[2]), room_for(sources[2])
-    arrivals, done = signals(AHEAD), signals(5)
+def _walk_backwards(
+    sources: gl.tuple, targets: gl.tuple, cuts: gl.tuple, dstate: gl.tensor, scale: gl.tensor,
+    place: gl.tuple, rooms: gl.tuple,
+    W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr, STAGES: gl.constexpr,
+    TMEM: gl.constexpr, TOKENS: gl.constexpr, STATE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Where decay is per channel, write each chunk's dresidual and dstate, and return the initial state's gradient.
+
+    Otherwise write only the fp32 dstate at the end of each segment but the last, and do not enter the first.
+    """
+    WORK: gl.constexpr = sources[2].dtype
+    WHOLLY: gl.constexpr = DECAY == PER_CHANNEL
+    SOLVES: gl.constexpr = WHOLLY or DELTA != ABSENT
+    _, count, _, value_channel, _, heads = place
+    for_state, first, second = rooms
+    ends_ptr, first_segment, every = cuts
+    chunks = (count + CHUNK - 1) // CHUNK
+    steps = chunks if WHOLLY else chunks - every
+    rings = _rings(sources[0], sources[2], W, STAGES)
+    tiles = (ring_for(sources[2]).index(0), ring_of(1, [BV, W], WORK).index(0))
+    rounded_tile, factor_tiles = ring_of(1, [BV, W], WORK).index(0), ring_of(2, [BV, CHUNK], WORK)
+    arrivals, done = signals(STAGES), signals(5)
     publish()
-    for early in gl.static_range(AHEAD - 1):
-        _fetch_chunk(arrivals, early, early < steps, sources, rings, place, chunks - 1 - early, W, BV, DELTA)
+    for early in gl.static_range(STAGES - 1):
+        _fetch_chunk(arrivals, early, early < steps, sources, rings, place, chunks - 1 - early, W, BV)
 
-    tile = indices(BV, 0, STATE) * W + indices(W, 1, STATE)
-    gl.store(starts + tile, dstate)
     for step in range(steps):
-        phase, stage, zero = step & 1, _stage(step), opaque_zero(step)
-        k, do, inverse = flat(rings[1].index(stage)), flat(rings[2].index(stage)), rings[3].index(stage)
-        q, scores, rounded = flat(rings[4].index(stage)), rings[5].index(stage), rounded_ring.index(zero)
-        spare, decayed = flat(spare_ring.index(zero)), flat(decayed_ring.index(zero))
-        vectors = rings[0].index(stage)
+        phase, stage, chunk = step & 1, step % STAGES, chunks - 1 - step
+        vectors, writers = rings[0].index(stage), flat(rings[3].index(stage))
+        do, readers = transposed(flat(rings[2].index(stage))), flat(rings[4 if WHOLLY else 3].index(stage))
+        narrow = dstate.to(WORK)
+        mbarrier.wait(arrivals.index(stage), step // STAGES & 1)
+        if SOLVES:
+            by_outputs = issue(second, done.index(0), None, (do, rings[7].index(stage)), TMEM)
+            rounded = operand(narrow, rounded_tile, TOKENS, TMEM)
+            by_state = issue(first, done.index(1), None, (rounded, transposed(writers)), TMEM)
+        publish()
+        later = step + (STAGES - 1)
+        _fetch_chunk(arrivals, later % STAGES, later < steps, sources, rings, place, chunks - 1 - later, W, BV)
+        if WHOLLY:
+            if step > 0:
+                _copy_results(targets, tiles, place, chunk + 1, W)
+            upstream = do
+        else:
+            from_start = gate(vectors, FROM_START, 1, TOKENS)
+            upstream = operand((scale * from_start * do.load(TOKENS)).to(WORK), factor_tiles.index(1), STATE, TMEM)
+        dstate = _decayed(dstate, rings, stage, DECAY, STATE)
 
-        rounded.store(dstate.to(WORK))
-        mbarrier.wait(arrivals.index(stage), step // AHEAD & 1)
-        publish()
-        if DELTA:
-            by_state = issue(second, done.index(0), None, (k, turned(rounded)), TMEM)
-            by_outputs = issue(first, done.index(1), None, (turned(scores), do), TMEM)
-        later = step + (AHEAD - 1)
-        _fetch_chunk(arrivals, _stage(later), steps > later, sources, rings, place, chunks - 1 - later, W, BV, DELTA)
-        from_start, whole = gate(vectors, FROM_START, 0, WIDE), whole_of(vectors, STATE)
-        decayed.store((scale * from_start * do.load(WIDE)).to(WORK))
-        if DELTA:
-            to_end, beta = gate(vectors, TO_END, 0, WIDE), gate(vectors, BETA, 0, WIDE)
-            dresidual = to_end * result(by_state, 1, phase, WIDE, TMEM) + result(by_outputs, 0, phase, WIDE, TMEM)
-            spare.store(dresidual.to(WORK))
-        publish()
-        if DELTA:
-            solving = issue(first, done.index(2), dresidual, (turned(inverse), spare), TMEM)
-        passing = issue(for_state, done.index(3), whole * dstate, (turned(decayed), q), TMEM)
-        if DELTA:
-            solved = flat(solved_ring.index(zero))
-            solved.store((-beta * from_start * result(solving, 1, phase, WIDE, TMEM)).to(WORK))
+        if SOLVES:
+            dresidual = result(by_outputs, 1, phase, TOKENS, TMEM)
+            if WHOLLY:
+                dresidual += result(by_state, 0, phase, TOKENS, TMEM)
+            else:
+                dresidual += gate(vectors, TO_END, 1, TOKENS) * result(by_state, 0, phase, TOKENS, TMEM)
+        if DELTA != ABSENT:
+            factor = operand(dresidual.to(WORK), factor_tiles.index(0), TOKENS, TMEM)
+            solving = issue(first, done.index(2), dresidual, (factor, rings[6].index(stage)), TMEM)
+        passing = issue(for_state, done.index(3), dstate, (upstream, flat(rings[5].index(stage))), TMEM)
+        if WHOLLY:
+            tma.store_wait(0)
+            barrier()
+            tiles[1].store(narrow)
+        if DELTA != ABSENT:
+            dresidual = result(solving, 1, phase, TOKENS, TMEM)
+            erased = -dresidual if WHOLLY else -gate(vectors, BETA, 1, TOKENS) * from_start * dresidual
+            factor = operand(erased.to(WORK), factor_tiles.index(0), STATE, TMEM)
+            passing = issue(for_state, done.index(4), result(passing, 0, phase, STATE, TMEM), (factor, readers), TMEM)
+        if WHOLLY:
+            transposed(flat(tiles[0])).store(dresidual.to(WORK))
         dstate = result(passing, 0, phase, STATE, TMEM)
-        if DELTA:
-            publish()
-            dstate = result(issue(for_state, done.index(4), dstate, (turned(solved), k), TMEM), 0, phase, STATE, TMEM)
-        if (step + 1) % every == 0:
-            gl.store(starts + ((step + 1) // every * (W * W) + tile), dstate)
+        if not WHOLLY and chunk % every == 0:
+            segment = first_segment + (chunk // every - 1) * heads
+            gl.store(outer_state(ends_ptr, segment, value_channel % W, W, BV, STATE), dstate)
+
+    if WHOLLY:
+        publish()
+        if chunks > 0:
+            _copy_results(targets, tiles, place, 0, W)
+        tma.store_wait(0)
+    release(arrivals, done)
+    return dstate
 
 
-@gluon.jit(do_not_specialize=["has_initial", "has_dfinal", "streams", "length", "heads", "group", "every"])
-def walk_heads(
-    q_in: gl.tensor, k_in: gl.tensor, v_in: gl.tensor, do_in: gl.tensor, scores_in: gl.tensor, inverse_in: gl.tensor,
-    states_out: gl.tensor, updates_out: gl.tensor, vectors_in: gl.tensor, starts_ptr: gl.tensor | None,
-    initial_ptr: gl.tensor, has_initial: gl.tensor, dfinal_ptr: gl.tensor, has_dfinal: gl.tensor,
-    scale: gl.tensor, streams: gl.tensor, length: gl.tensor, heads: gl.tensor, group: gl.tensor, every: gl.tensor,
-    W: gl.constexpr, BV: gl.constexpr, DELTA: gl.constexpr, TMEM: gl.constexpr,
-    WIDE: gl.constexpr, WIDE_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
+@gluon.jit
+def _locate_walk(
+    program: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, heads: gl.tensor, group: gl.tensor,
+    W: gl.constexpr, BV: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Return a program's sequence and head as one index, its first value channel, and what `_fetch_chunk` needs."""
+    stream, first = program // (W // BV), program % (W // BV) * BV
+    head = stream % heads
+    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length, CHUNK)
+    return stream, first, (start, count, head // group * W, head * W + first, slot.to(gl.int32) * heads + head, heads)
+
+
+@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_final"])
+def walk_outputs(
+    vectors_in: gl.tensor, whole_in: gl.tensor | None, writers_in: gl.tensor, readers_in: gl.tensor | None,
+    queries_in: gl.tensor, inverse_in: gl.tensor | None, scores_in: gl.tensor,
+    v_in: gl.tensor, w_ptr: gl.tensor | None, initial_ptr: gl.tensor, has_initial: gl.tensor,
+    o_out: gl.tensor, final_ptr: gl.tensor, has_final: gl.tensor,
+    scale: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, sequences: gl.tensor, heads: gl.tensor,
+    group: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr,
+    STAGES: gl.constexpr, TMEM: gl.constexpr,
+    TOKENS: gl.constexpr, TOKENS_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Without a starts_ptr there is no backward walk, and q_in and do_in may be None."""
-    stream, first = gl.program_id(0) // (W // BV) % streams, gl.program_id(0) % (W // BV) * BV
-    sequence, head, chunks = stream // heads, stream % heads, (length - 1) // CHUNK + 1
-    place = (sequence, head // group * W, head * W + first, sequence * chunks * heads + head, heads)
-    outer = stream.to(gl.int64) * (W * W) + (first + indices(BV, 0, STATE) + indices(W, 1, STATE) * W)
+    """Run the forward pass. No state but the last is written."""
+    stream, first, place = _locate_walk(gl.program_id(0), bounds_ptr, length, heads, group, W, BV)
+    rooms = (
+        accumulator(BV, W, STATE, STATE_MEMORY, TMEM), accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+        accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+    )  # fmt: skip
+    state = gl.load(outer_state(initial_ptr, stream, first, W, BV, STATE), has_initial != 0, 0.0)
+    state = _walk_forwards(
+        (vectors_in, whole_in, v_in, writers_in, readers_in, queries_in, inverse_in, scores_in), (o_out, None),
+        w_ptr, state, scale, place, rooms, W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
+    )  # fmt: skip
+    gl.store(outer_state(final_ptr, stream, first, W, BV, STATE), state, has_final != 0)
 
-    # The plan of tensor memory.
-    for_state = accumulator(BV, W, STATE, STATE_MEMORY, TMEM)
-    for_wide, second = accumulator(CHUNK, BV, WIDE, WIDE_MEMORY, TMEM), accumulator(CHUNK, BV, WIDE, WIDE_MEMORY, TMEM)
 
-    if gl.program_id(0) < streams * (W // BV):
-        state = gl.load(initial_ptr + outer, has_initial != 0, 0.0)
-        _recompute(
-            (vectors_in, k_in, v_in, inverse_in), states_out, updates_out, state, place, first, chunks,
-            for_state, for_wide, W, BV, DELTA, TMEM, WIDE, STATE,
+@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_dfinal", "every"])
+def walk_both_ways(
+    vectors_in: gl.tensor, whole_in: gl.tensor | None, writers_in: gl.tensor, readers_in: gl.tensor | None,
+    queries_in: gl.tensor, inverse_in: gl.tensor | None, scores_in: gl.tensor,
+    v_in: gl.tensor, w_ptr: gl.tensor | None, initial_ptr: gl.tensor, has_initial: gl.tensor,
+    updates_out: gl.tensor | None, states_out: gl.tensor,
+    do_in: gl.tensor | None, dfinal_ptr: gl.tensor, has_dfinal: gl.tensor,
+    dresidual_out: gl.tensor | None, dstates_out: gl.tensor | None, dinitial_ptr: gl.tensor, every: gl.tensor,
+    scale: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, sequences: gl.tensor, heads: gl.tensor,
+    group: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr,
+    STAGES: gl.constexpr, TMEM: gl.constexpr,
+    TOKENS: gl.constexpr, TOKENS_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
+) -> None:  # fmt: skip
+    """Recompute the states, and given do_in walk backwards too. Neither walk needs the other, so they share a launch.
+
+    Unless decay is per channel, dinitial_ptr receives the dstate at the end of each segment of `every` chunks.
+    """
+    program, backwards = gl.program_id(0), False
+    if do_in is not None:  # A head's two walks are neighbours, so that those of a long sequence start together.
+        backwards = program // (W // BV) % 2 == 0
+        program = program // (2 * W // BV) * (W // BV) + program % (W // BV)
+    stream, first, place = _locate_walk(program, bounds_ptr, length, heads, group, W, BV)
+    rooms = (
+        accumulator(BV, W, STATE, STATE_MEMORY, TMEM), accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+        accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+    )  # fmt: skip
+    if not backwards:
+        state = gl.load(outer_state(initial_ptr, stream, first, W, BV, STATE), has_initial != 0, 0.0)
+        _walk_forwards(
+            (vectors_in, whole_in, v_in, writers_in, readers_in, None, inverse_in, None), (updates_out, states_out),
+            w_ptr, state, scale, place, rooms, W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
         )  # fmt: skip
-    elif starts_ptr is not None:
-        dstate = gl.load(dfinal_ptr + outer, has_dfinal != 0, 0.0)
-        starts = starts_ptr + (stream.to(gl.int64) * ((chunks - 1) // every + 1) * W + first) * W
-        _cut(
-            (vectors_in, k_in, do_in, inverse_in, q_in, scores_in), starts, dstate, scale, place, chunks, every,
-            for_state, for_wide, second, W, BV, DELTA, TMEM, WIDE, STATE,
+    elif do_in is not None:
+        segment = locate_sequence(bounds_ptr, stream // heads, length, every * CHUNK)[2] * heads + stream % heads
+        dstate = gl.load(outer_state(dfinal_ptr, stream, first, W, BV, STATE), has_dfinal != 0, 0.0)
+        dstate = _walk_backwards(
+            (vectors_in, whole_in, do_in, writers_in, readers_in, queries_in, inverse_in, scores_in),
+            (dresidual_out, dstates_out), (dinitial_ptr, segment, every), dstate, scale, place, rooms,
+            W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
         )  # fmt: skip
+        if DECAY == PER_CHANNEL:
+            gl.store(outer_state(dinitial_ptr, stream, first, W, BV, STATE), dstate, has_initial != 0)

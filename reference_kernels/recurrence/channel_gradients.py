@@ -52,14 +52,6 @@ def gradients_values(
         tl.store(dbeta_ptr + ((token + rows) * heads + head) * SHARES + SHARES - 1, dbeta, rows < count)
 
 
-@triton.jit
-def _finished_products(ptr: tl.tensor, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
-    """What `through_states` gives, as the native kernel leaves it."""
-    tile = ptr + tl.arange(0, CHUNK)[:, None] * K + tl.arange(0, BK)[None, :]
-    dwhole = tl.load(ptr + 3 * CHUNK * K + tl.arange(0, BK))
-    return tl.load(tile), tl.load(tile + CHUNK * K), tl.load(tile + 2 * CHUNK * K), dwhole
-
-
 @triton.jit(do_not_specialize=RUNTIME_SIZES)
 def gradients_channels(
     q_ptr: tl.tensor, k_ptr: tl.tensor, b_ptr: tl.tensor, running_ptr: tl.tensor, do_ptr: tl.tensor,
@@ -71,7 +63,7 @@ def gradients_channels(
 ) -> None:  # fmt: skip
     """One program a chunk, head and block of key channels: dq, dk, dg, and db or a share of dbeta.
 
-    Decay scales q and k, level by level. Without a dstates_ptr, states_ptr holds finished products.
+    Decay scales q and k, level by level.
     """
     WORK: tl.constexpr = q_ptr.dtype.element_ty
     cell, block = tl.program_id(0) // (K // BK), tl.program_id(0) % (K // BK)
@@ -92,14 +84,11 @@ def gradients_channels(
         b = tl.load(vectors_ptr + cell * VECTORS + BETA + rows)[:, None]
     if DELTA == PER_CHANNEL:
         b = tl.load(rows_of(b_ptr + first, token, head, heads, K, BK), live, 0.0)
-    if dstates_ptr is None:
-        dq, dgated, dk, dwhole = _finished_products(states_ptr + cell * ((3 * CHUNK + 1) * K) + first, K, BK)
-    else:
-        pointers, place, offset = (do_ptr, updates_ptr, dresidual_ptr), (token, head, heads, live), cell * K * V + first
-        dq, dgated, dk, dwhole = through_states(
-            pointers, value_tiles(pointers, 0, place, V, DELTA, BV), states_ptr + offset, dstates_ptr + offset,
-            place, K, V, PER_CHANNEL, DELTA, BK, BV,
-        )  # fmt: skip
+    pointers, place, offset = (do_ptr, updates_ptr, dresidual_ptr), (token, head, heads, live), cell * K * V + first
+    dq, dgated, dk, dwhole = through_states(
+        pointers, value_tiles(pointers, 0, place, V, DELTA, BV), states_ptr + offset, dstates_ptr + offset,
+        place, K, V, PER_CHANNEL, DELTA, BK, BV,
+    )  # fmt: skip
 
     q, k, running = laid_out_like(q, dq, count), laid_out_like(k, dq, count), laid_out_like(running, dq, count)
     if DELTA == PER_CHANNEL:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from kgen_guard.reference_kernels.recurrence.passes import Reverse, backward, forward
+from kgen_guard.reference_kernels.recurrence.passes import Native, backward, forward
 
 Results = tuple[Tensor | None, ...]
 
@@ -23,72 +23,72 @@ def _require_axes(**gates: tuple[Tensor, int]) -> None:
 def linear_attention_backward(
     q: Tensor, k: Tensor, v: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dh0) of linear attention."""
-    gradients = backward(q, k, v, None, None, None, do, scale, initial_state, dht, reverse=reverse)
+    """Return (dq, dk, dv, dh0) of linear attention."""
+    gradients = backward(q, k, v, None, None, None, do, scale, initial_state, dht, native=native)
     return *gradients[:3], gradients.dh0
 
 
 def ssd_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dg, dh0) of Mamba-2's SSD. g is [B, T, H]."""
+    """Return (dq, dk, dv, dg, dh0) of Mamba-2's SSD. g is [B, T, H]."""
     _require_axes(g=(g, 3))
-    gradients = backward(q, k, v, g, None, None, do, scale, initial_state, dht, reverse=reverse)
+    gradients = backward(q, k, v, g, None, None, do, scale, initial_state, dht, native=native)
     return *gradients[:4], gradients.dh0
 
 
 def gla_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dg, dh0) of gated linear attention. g is [B, T, H, K]."""
+    """Return (dq, dk, dv, dg, dh0) of gated linear attention. g is [B, T, H, K]."""
     _require_axes(g=(g, 4))
-    gradients = backward(q, k, v, g, None, None, do, scale, initial_state, dht, reverse=reverse)
+    gradients = backward(q, k, v, g, None, None, do, scale, initial_state, dht, native=native)
     return *gradients[:4], gradients.dh0
 
 
 def gdn_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dg, dbeta, dh0) of Gated DeltaNet. g and beta are [B, T, H]."""
+    """Return (dq, dk, dv, dg, dbeta, dh0) of Gated DeltaNet. g and beta are [B, T, H]."""
     _require_axes(g=(g, 3), beta=(beta, 3))
-    gradients = backward(q, k, v, g, beta, None, do, scale, initial_state, dht, reverse=reverse)
+    gradients = backward(q, k, v, g, beta, None, do, scale, initial_state, dht, native=native)
     return *gradients[:5], gradients.dh0
 
 
 def kda_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dg, dbeta, dh0) of Kimi Delta Attention. g is [B, T, H, K] and beta [B, T, H]."""
+    """Return (dq, dk, dv, dg, dbeta, dh0) of Kimi Delta Attention. g is [B, T, H, K] and beta [B, T, H]."""
     _require_axes(g=(g, 4), beta=(beta, 3))
-    gradients = backward(q, k, v, g, beta, None, do, scale, initial_state, dht, reverse=reverse)
+    gradients = backward(q, k, v, g, beta, None, do, scale, initial_state, dht, native=native)
     return *gradients[:5], gradients.dh0
 
 
 def gdn2_backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, do: Tensor,
     scale: float | None = None, initial_state: Tensor | None = None, dht: Tensor | None = None,
-    *, reverse: Reverse | None = None,
+    *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(dq, dk, dv, dg, db, dw, dh0) of Gated DeltaNet-2. g and b are [B, T, H, K], and w is [B, T, H, V]."""
+    """Return (dq, dk, dv, dg, db, dw, dh0) of Gated DeltaNet-2. g and b are [B, T, H, K], and w is [B, T, H, V]."""
     _require_axes(g=(g, 4), b=(b, 4), w=(w, 4))
-    gradients = backward(q, k, v, g, b, w, do, scale, initial_state, dht, reverse=reverse)
+    gradients = backward(q, k, v, g, b, w, do, scale, initial_state, dht, native=native)
     return *gradients[:6], gradients.dh0
 
 
 def gdn_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
-    scale: float | None = None, initial_state: Tensor | None = None,
+    scale: float | None = None, initial_state: Tensor | None = None, *, native: Native | None = None,
 ) -> Results:  # fmt: skip
-    """(o, final_state) of Gated DeltaNet. g and beta are [B, T, H]."""
+    """Return (o, final_state) of Gated DeltaNet. g and beta are [B, T, H]."""
     _require_axes(g=(g, 3), beta=(beta, 3))
-    return forward(q, k, v, g, beta, None, scale, initial_state, None, True)[:2]
+    return forward(q, k, v, g, beta, None, scale, initial_state, None, True, native)[:2]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kgen_guard.reference_kernels.recurrence.binaries import allocate
 from kgen_guard.reference_kernels.recurrence.tiles import ABSENT, CHUNK, PER_CHANNEL, PER_HEAD, VECTORS
 
 MAX_HEAD_SIZE = 256
@@ -43,15 +44,19 @@ class Operands(NamedTuple):
         return self.scale, self.bounds, self.length, self.sequences, self.heads, group or self.group
 
     def per_token(self, width: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A result for each token and value head. No kernel writes the tokens outside packed sequences."""
-        allocate = self.v.new_empty if self.bounds is None else self.v.new_zeros
-        return allocate((*self.v.shape[:3], *width), dtype=dtype)
+        """Allocate a buffer for each token and value head."""
+        return allocate((*self.v.shape[:3], *width), dtype, self.v.device)
 
     def like(self, operand: Tensor) -> Tensor:
-        """`per_token` with the operand's width and dtype, which is mostly quicker to allocate."""
-        if self.bounds is None and self.group == 1:
-            return torch.empty_like(operand)
+        """Allocate a buffer for each token and value head, with the operand's width and dtype."""
         return self.per_token(operand.shape[3:], operand.dtype)
+
+    def per_cell(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """Allocate a buffer for each chunk and value head, by default in the working dtype."""
+        return allocate((self.cells, *shape), dtype or self.v.dtype, self.v.device)
+
+    def empty_states(self) -> Tensor:
+        return allocate((self.sequences, self.heads, self.K, self.V), torch.float32, self.v.device)
 
 
 def operands(
@@ -75,7 +80,7 @@ def operands(
         padded(q, work, K), padded(k, work, K), padded(v, work, V), gate(g, K), gate(b, K), gate(w, V),
         None if initial_state is None else padded(initial_state, torch.float32, K, V),
         key_size**-0.5 if scale is None else float(scale),
-        None if cu_seqlens is None else padded(cu_seqlens, torch.int64),
+        None if cu_seqlens is None else padded(cu_seqlens, cu_seqlens.dtype),
         length, batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, heads // q.shape[2], K, V,
         decay, delta, _cells(v, cu_seqlens),
     )  # fmt: skip
@@ -114,7 +119,7 @@ def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | Non
 
 def saved_in(work: torch.dtype, cells: int, b: Tensor | None, device: torch.device) -> Tensor:
     each = (1 if b is None else 2) * CHUNK.value**2 + VECTORS.value * 4 // work.itemsize
-    return torch.empty(cells * each, dtype=work, device=device)
+    return allocate((cells * each,), work, device)
 
 
 def parts_of(saved: Tensor, x: Operands) -> tuple[Tensor, Tensor | None, Tensor]:

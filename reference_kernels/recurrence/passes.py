@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from kgen_guard.reference_kernels.recurrence.binaries import launch
+from kgen_guard.reference_kernels.recurrence.binaries import allocate, launch
 from kgen_guard.reference_kernels.recurrence.channel_gradients import gradients_channels, gradients_values
+from kgen_guard.reference_kernels.recurrence.epilogues import BLOCK, clear_padding, sum_groups
 from kgen_guard.reference_kernels.recurrence.head_gradients import gradients_heads
 from kgen_guard.reference_kernels.recurrence.operands import (
     Operands,
@@ -18,6 +19,7 @@ from kgen_guard.reference_kernels.recurrence.operands import (
     parts_of,
     saved_in,
     trimmed,
+    work_dtype,
 )
 from kgen_guard.reference_kernels.recurrence.prepare import apply_decays, prepare_channels, prepare_heads
 from kgen_guard.reference_kernels.recurrence.scans import scan_both_ways, scan_outputs
@@ -29,6 +31,8 @@ from kgen_guard.reference_kernels.recurrence.tuning import (
     scan_options,
     value_options,
 )
+
+_CLEARING_PROGRAMS = 256
 
 Parts = tuple[Tensor, Tensor | None, Tensor]
 """scores, inverse and vectors."""
@@ -55,28 +59,36 @@ class Decayed(NamedTuple):
     group: int
 
 
-Reverse = Callable[[Operands, Decayed, Parts, Tensor, Tensor | None, Gradients], None]
-"""A native pass in place of `_reverse`. It fills the gradients, given do and dfinal."""
+class Native(Protocol):
+    """The native kernels, which can take the place of `prepare`, `_outputs` and `_reverse`."""
+
+    def prepare(self, x: Operands, parts: Parts, filled: bool) -> Decayed: ...
+
+    def outputs(self, x: Operands, decayed: Decayed, parts: Parts, o: Tensor, final: Tensor | None) -> None: ...
+
+    def reverse(
+        self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
+    ) -> None: ...
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None,
     scale: float | None, initial_state: Tensor | None, cu_seqlens: Tensor | None, want_final: bool,
+    native: Native | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
-    """The outputs, the final state, and what `backward` need not compute again."""
-    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens)
+    """Return the outputs, the final state, and what `backward` need not compute again.
+
+    Only the Triton kernels run a forward pass that works in fp32.
+    """
+    if work_dtype(q, b) == torch.float32:
+        native = None
+    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, native=native is not None)
     saved = saved_in(x.q.dtype, x.cells, b, q.device)
-    o, parts = x.like(x.v), parts_of(saved, x)
-    final = v.new_empty(x.sequences, x.heads, x.K, x.V, dtype=torch.float32) if want_final else None
+    o, final, parts = x.like(x.v), x.empty_states() if want_final else None, parts_of(saved, x)
     with torch.cuda.device_of(q):
-        decayed = _decayed(x)
-        _prepare(x, decayed, parts)
-        options = scan_options(x, walks=1)
-        launch(
-            scan_outputs, x.sequences * x.heads * x.V // options["BV"],
-            *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
-            *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
-        )  # fmt: skip
+        decayed = (native.prepare if native else prepare)(x, parts, False)
+        (native.outputs if native else _outputs)(x, decayed, parts, o, final)
+        _clear_padding(x, o)
     if final is not None:
         final = trimmed(final, (x.sequences, x.heads, q.shape[3], v.shape[3]), torch.float32)
     return trimmed(o, v.shape, v.dtype), final, saved
@@ -85,23 +97,22 @@ def forward(
 def backward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, w: Tensor | None, do: Tensor,
     scale: float | None, initial_state: Tensor | None, dht: Tensor | None,
-    cu_seqlens: Tensor | None = None, saved: Tensor | None = None, reverse: Reverse | None = None,
+    cu_seqlens: Tensor | None = None, saved: Tensor | None = None, native: Native | None = None,
 ) -> Gradients:  # fmt: skip
-    """Each gradient has its input's shape and dtype. Without `saved`, that much of the forward is repeated."""
-    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=reverse is not None)
+    """Return gradients in their inputs' shapes and dtypes. Without `saved`, that much of the forward is repeated."""
+    x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=native is not None)
     saved = saved if saved is not None and saved.dtype == x.q.dtype else None
     parts = parts_of(saved_in(x.q.dtype, x.cells, b, q.device) if saved is None else saved, x)
     dq, dk, dv = x.like(x.q), x.like(x.k), x.like(x.v)
     dg, db, dw = [None if t is None else x.like(t) for t in (x.g, x.b, x.w)]
-    wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else torch.empty_like(x.initial))
+    wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else x.empty_states())
     with torch.cuda.device_of(q):
-        decayed = _decayed(x)
-        if saved is None:
-            _prepare(x, decayed, parts)
+        decayed = (native.prepare if native else prepare)(x, parts, saved is not None)
         dfinal = None if dht is None else padded(dht, torch.float32, x.K, x.V)
-        (reverse or _reverse)(x, decayed, parts, padded(do, x.v.dtype, x.V), dfinal, wide)
-    if x.group > 1:
-        dq, dk = (d.unflatten(2, (-1, x.group)).sum(3) for d in (dq, dk))
+        (native.reverse if native else _reverse)(x, decayed, parts, padded(do, x.v.dtype, x.V), dfinal, wide)
+        if x.group > 1:
+            dq, dk = (_sum_groups(d, allocate(x.q.shape, d.dtype, d.device), x.K) for d in (dq, dk))
+        _clear_padding(x, dq, dk, dv, dg, db, dw)
     dg, db, dw, dh0 = [
         None if d is None or t is None else trimmed(d, t.shape, t.dtype)
         for d, t in ((dg, g), (db, b), (dw, w), (wide.dh0, initial_state))
@@ -111,34 +122,58 @@ def backward(
 
 
 def optional(state: Tensor | None, parts: Parts) -> tuple[Tensor, int]:
-    """An absent state is a masked access, not another compilation. Any fp32 pointer will do for it."""
+    """Return a pointer and a flag, so that an absent state is a masked access and not another compilation."""
     return (parts[2], 0) if state is None else (state, 1)
 
 
-def scan(
-    x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None,
-    dstates: Tensor | None, dresidual: Tensor | None, dinitial: Tensor | None, every: int = 1,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns the states and updates. Given `dstates`, it walks backwards as well."""
-    states = x.v.new_empty(x.cells, x.V, x.K)
-    updates = x.v if x.b is None else torch.empty_like(x.v)
-    walks = 1 if dstates is None else 2
-    options = scan_options(x, walks)
+def prepare(x: Operands, parts: Parts, filled: bool) -> Decayed:
+    """Fill `parts` unless they are filled already, and return q and k as the scans take them."""
+    if x.decay == PER_CHANNEL.value:
+        exact = torch.float64 if x.q.dtype == torch.float32 else torch.float32
+        decayed = with_decays(x, empty_decayed(x)._replace(running=x.per_cell((CHUNK.value, x.K), exact)))
+        kernel, g = prepare_channels, decayed.running
+    else:
+        decayed = Decayed(x.q, None, x.k, None, None, x.group)
+        kernel, g = prepare_heads, x.g
+    if not filled:
+        launch(kernel, x.cells, x.q, x.k, g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
+    return decayed
+
+
+def empty_decayed(x: Operands) -> Decayed:
+    readers = None if x.b is None else x.like(x.k)
+    return Decayed(x.like(x.q), readers, x.like(x.k), x.per_cell((x.K,), torch.float32), None, 1)
+
+
+def with_decays(x: Operands, decayed: Decayed) -> Decayed:
+    """Fill `decayed`, where decay is per channel, and return it."""
+    options = decay_options(x)
+    programs = x.cells * x.K // options["BK"]
+    launch(apply_decays, programs, x.q, x.k, x.g, x.b, *decayed[:5], *x.sizes(), x.K, x.delta, **options)
+    return decayed
+
+
+def _outputs(x: Operands, decayed: Decayed, parts: Parts, o: Tensor, final: Tensor | None) -> None:
+    options = scan_options(x, walks=1)
     launch(
-        scan_both_ways, walks * x.sequences * x.heads * x.V // options["BV"],
-        *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), states, updates,
-        do, *optional(dfinal, parts), dstates, dresidual, optional(dinitial, parts)[0], every,
+        scan_outputs, x.sequences * x.heads * x.V // options["BV"],
+        *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), o, *optional(final, parts),
         *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
     )  # fmt: skip
-    return states, updates
 
 
 def _reverse(x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients) -> None:
-    dstates = x.v.new_empty(x.cells, x.V, x.K)
-    dresidual = out.dv if x.b is None else torch.empty_like(x.v)
-    states, updates = scan(x, decayed, parts, do, dfinal, dstates, dresidual, out.dh0)
+    states, dstates = x.per_cell((x.V, x.K)), x.per_cell((x.V, x.K))
+    updates, dresidual = (x.v, out.dv) if x.b is None else (x.like(x.v), x.like(x.v))
+    options = scan_options(x, walks=2)
+    launch(
+        scan_both_ways, 2 * x.sequences * x.heads * x.V // options["BV"],
+        *decayed[:4], *parts, x.v, x.w, *optional(x.initial, parts), states, updates,
+        do, *optional(dfinal, parts), dstates, dresidual, optional(out.dh0, parts)[0],
+        *x.sizes(decayed.group), x.K, x.V, x.decay, x.delta, **options,
+    )  # fmt: skip
     if x.decay == PER_CHANNEL.value:
-        finish_channels(x, decayed, parts[2], do, states, dstates, updates, dresidual, out)
+        _channel_gradients(x, decayed, parts[2], do, states, dstates, updates, dresidual, out)
         return
     launch(
         gradients_heads, x.cells,
@@ -147,14 +182,14 @@ def _reverse(x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Te
     )  # fmt: skip
 
 
-def finish_channels(
-    x: Operands, decayed: Decayed, vectors: Tensor, do: Tensor, states: Tensor, dstates: Tensor | None,
+def _channel_gradients(
+    x: Operands, decayed: Decayed, vectors: Tensor, do: Tensor, states: Tensor, dstates: Tensor,
     updates: Tensor, dresidual: Tensor, out: Gradients,
 ) -> None:  # fmt: skip
     size, options = CHUNK.value, gradient_options(x)
     blocks = x.K // options["BK"]
-    dqk = do.new_empty(x.cells, size, size)
-    pairs = dqk, None if x.b is None else torch.empty_like(dqk), vectors.new_empty(x.cells, size)
+    dkk = None if x.b is None else x.per_cell((size, size))
+    pairs = x.per_cell((size, size)), dkk, x.per_cell((size,), torch.float32)
     shares = x.per_token((blocks + 1,), torch.float32) if x.delta == PER_HEAD.value else None
     launch(
         gradients_values, x.cells,
@@ -167,22 +202,18 @@ def finish_channels(
         out.dq, out.dk, out.dg, out.db if shares is None else shares, *x.sizes(), x.K, x.V, x.delta, **options,
     )  # fmt: skip
     if shares is not None and out.db is not None:
-        out.db.copy_(shares.sum(3))
+        _sum_groups(shares, out.db, 1)
 
 
-def _prepare(x: Operands, decayed: Decayed, parts: Parts) -> None:
-    kernel, g = (prepare_heads, x.g) if decayed.running is None else (prepare_channels, decayed.running)
-    launch(kernel, x.cells, x.q, x.k, g, x.b, *parts, *x.sizes(), x.K, x.decay, x.delta, **prepare_options(x))
+def _sum_groups(terms: Tensor, out: Tensor, width: int) -> Tensor:
+    """Fill each row of `width` elements of `out` with the sum of its group of neighbouring rows of `terms`."""
+    size = out.numel()
+    launch(sum_groups, -(-size // BLOCK.value), terms, out, size // width, terms.numel() // size, width)
+    return out
 
 
-def _decayed(x: Operands) -> Decayed:
-    if x.g is None or x.decay != PER_CHANNEL.value:
-        return Decayed(x.q, None, x.k, None, None, x.group)
-    queries = torch.empty_like(x.g, dtype=x.q.dtype)
-    readers, writers = None if x.b is None else torch.empty_like(queries), torch.empty_like(queries)
-    exact = torch.float64 if x.q.dtype == torch.float32 else torch.float32
-    running = x.g.new_empty(x.cells, CHUNK.value, x.K, dtype=exact)
-    decayed, options = Decayed(queries, readers, writers, x.g.new_empty(x.cells, x.K), running, 1), decay_options(x)
-    programs = x.cells * x.K // options["BK"]
-    launch(apply_decays, programs, x.q, x.k, x.g, x.b, *decayed[:5], *x.sizes(), x.K, x.delta, **options)
-    return decayed
+def _clear_padding(x: Operands, *results: Tensor | None) -> None:
+    for result in results:
+        if x.bounds is not None and result is not None:
+            programs, width = min(-(-result.numel() // BLOCK.value), _CLEARING_PROGRAMS), math.prod(result.shape[3:])
+            launch(clear_padding, programs, result, x.bounds, x.length, x.sequences, result.shape[2], width)

@@ -37,22 +37,21 @@ from kgen_guard.reference_kernels.recurrence.tiles import (
 
 @triton.jit
 def _invert(lower: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1 - I for a strictly lower triangular matrix, doubling the inverted diagonal blocks.
+    """Return (I + lower)^-1 - I for a strictly lower triangular matrix, by doubling the inverted diagonal blocks.
 
     Each step is [[A, 0], [C, B]]^-1 = [[A^-1, 0], [-B^-1 C A^-1, B^-1]]. Unlike the powers in a Neumann
-    series, these blocks stay of order one when keys repeat, so fp16 has the range for them. Users add the
+    series, these blocks stay of order one when keys repeat, so fp16 has the range for them. Callers add the
     identity's share themselves, unrounded.
     """
     NARROW: tl.constexpr = tl.float32 if WORK.is_fp32() else tl.float16
-    rows = tl.arange(0, CHUNK)
-    apart = rows[:, None] ^ rows[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(NARROW)
-    lower = lower.to(NARROW)
-    for level in range(1, LEVELS):
-        corners = apart >> level == 1
-        left = dot(inverse, tl.where(corners, lower, 0.0).to(NARROW))
-        inverse = tl.where(corners, (-dot(left.to(NARROW), inverse)).to(NARROW), inverse)
-    return tl.where(apart == 0, 0.0, inverse.to(tl.float32)).to(WORK)
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -lower, 0.0))
+    negated = (-lower).to(NARROW)
+    for level in tl.static_range(1, LEVELS):  # Unrolled, so that most of each mask is known at compile time.
+        blocks = inverse.to(NARROW)
+        corners = tl.where((i >> level) ^ 1 == j >> level, dot(blocks, negated), 0.0)
+        inverse = dot(corners.to(NARROW), blocks, inverse)
+    return tl.where(i == j, 0.0, inverse).to(WORK)
 
 
 @triton.jit(do_not_specialize=RUNTIME_SIZES)
@@ -71,6 +70,9 @@ def prepare_heads(
     rows = tl.arange(0, CHUNK)
     live, gates = rows < count, (token + rows) * heads + head
     vectors_ptr += cell * VECTORS + rows
+    g = tl.load(g_ptr + gates, live, 0.0) if DECAY == PER_HEAD else tl.full((CHUNK,), 0.0, tl.float32)
+    if DELTA != ABSENT:
+        beta = tl.load(b_ptr + gates, live, 0.0)
 
     qk, kk = tl.full((CHUNK, CHUNK), 0.0, tl.float32), tl.full((CHUNK, CHUNK), 0.0, tl.float32)
     for first in range(0, K, BK):
@@ -81,7 +83,6 @@ def prepare_heads(
             kk = dot(k, tl.trans(k), kk)
 
     # The running sum is float64, or a weak decay after strong ones would drown in its rounding.
-    g = tl.load(g_ptr + gates, live, 0.0) if DECAY == PER_HEAD else tl.full((CHUNK,), 0.0, tl.float32)
     g = floored(g).to(tl.float64)
     exact = tl.cumsum(g, 0)
     running = exact.to(tl.float32)
@@ -93,7 +94,7 @@ def prepare_heads(
     decay = head_decay(running, low, WORK) if DECAY == PER_HEAD else 1.0
     tl.store(square_of(scores_ptr, cell), tl.where(rows[:, None] >= rows[None, :], scale * decay * qk, 0.0).to(WORK))
     if DELTA != ABSENT:
-        beta = tl.load(b_ptr + gates, live, 0.0).to(tl.float32)
+        beta = beta.to(tl.float32)
         tl.store(vectors_ptr + BETA, beta)
         overlap = tl.where(rows[:, None] > rows[None, :], beta[:, None] * decay * kk, 0.0)
         tl.store(square_of(inverse_ptr, cell), _invert(overlap, WORK))
@@ -175,8 +176,12 @@ def apply_decays(
     q = tl.load(rows_of(q_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     k = tl.load(rows_of(k_ptr + first, token, head // group, heads // group, K, BK), live, 0.0)
     g = floored(tl.load(rows_of(g_ptr + first, token, head, heads, K, BK), live, 0.0))
-    running = tl.cumsum(g.to(running_ptr.dtype.element_ty), 0)
-    tl.store(running_ptr + cell.to(tl.int64) * (CHUNK * K) + first + (rows[:, None] * K + tl.arange(0, BK)), running)
+    if running_ptr is None:
+        running = tl.cumsum(g, 0)
+    else:
+        running = tl.cumsum(g.to(running_ptr.dtype.element_ty), 0)
+        tile = first + (rows[:, None] * K + tl.arange(0, BK))
+        tl.store(running_ptr + cell.to(tl.int64) * (CHUNK * K) + tile, running)
     total = tl.sum(tl.where(rows[:, None] == CHUNK - 1, running, 0.0), 0)
     from_start, to_end = fast_exp(running.to(tl.float32)), fast_exp((total[None, :] - running).to(tl.float32))
     tl.store(whole_ptr + cell.to(tl.int64) * K + first + tl.arange(0, BK), fast_exp(total.to(tl.float32)))

@@ -71,7 +71,7 @@ def _walk_forwards(
     first, stream = program % (V // BV) * BV, program // (V // BV)
     head, rows = stream % heads, tl.arange(0, CHUNK)
     key_head, key_heads = head // group, heads // group
-    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length)
+    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length, CHUNK)
     state_tile = (first + tl.arange(0, BV))[:, None] * K + tl.arange(0, K)[None, :]
 
     state = tl.load(_outer_state(initial_ptr, program, K, V, BV), has_initial != 0, 0.0)
@@ -116,20 +116,16 @@ def _walk_forwards(
 def _walk_backwards(
     program: tl.tensor, queries_ptr: tl.tensor, readers_ptr: tl.tensor, writers_ptr: tl.tensor, whole_ptr: tl.tensor,
     scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor, do_ptr: tl.tensor,
-    dfinal_ptr: tl.tensor, has_dfinal: tl.tensor, dstates_ptr: tl.tensor, dresidual_ptr: tl.tensor, every: tl.tensor,
+    dfinal_ptr: tl.tensor, has_dfinal: tl.tensor, dstates_ptr: tl.tensor, dresidual_ptr: tl.tensor,
     scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, heads: tl.tensor, group: tl.tensor,
     K: tl.constexpr, V: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Writes each chunk's dstate and dresidual, and returns the initial state's gradient.
-
-    Without a dresidual_ptr it only cuts the sequence into segments of `every` chunks for another kernel,
-    and writes the fp32 dstate at the end of each.
-    """
+    """Write each chunk's dstate and dresidual, and return the initial state's gradient."""
     WORK: tl.constexpr = do_ptr.dtype.element_ty
     first, stream = program % (V // BV) * BV, program // (V // BV)
     head, rows = stream % heads, tl.arange(0, CHUNK)
     key_head, key_heads = head // group, heads // group
-    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length)
+    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length, CHUNK)
     state_tile = (first + tl.arange(0, BV))[:, None] * K + tl.arange(0, K)[None, :]
     chunks = (count + CHUNK - 1) // CHUNK
 
@@ -140,11 +136,7 @@ def _walk_backwards(
         live, across = rows[:, None] < count - chunk * CHUNK, rows[None, :] < count - chunk * CHUNK
         vectors = vectors_ptr + cell * VECTORS + rows
         rounded = dstate.to(WORK)
-        if dresidual_ptr is not None:
-            tl.store(dstates_ptr + cell * (K * V) + state_tile, rounded)
-        elif step % every == 0:
-            segment = stream.to(tl.int64) * (((length - 1) // CHUNK) // every + 1) + step // every
-            tl.store(dstates_ptr + segment * (K * V) + state_tile, dstate)
+        tl.store(dstates_ptr + cell * (K * V) + state_tile, rounded)
         writers = tl.load(rows_of(writers_ptr, token, key_head, key_heads, K, K), live, 0.0)
         do = tl.load(columns_of(do_ptr + first, token, head, heads, V, BV), across, 0.0)
         dresidual = dot(rounded, tl.trans(writers))
@@ -153,8 +145,7 @@ def _walk_backwards(
         dresidual = dot(do, tl.load(square_of(scores_ptr, cell)), dresidual)
         if DELTA != ABSENT:
             dresidual = dot(dresidual.to(WORK), tl.load(square_of(inverse_ptr, cell)), dresidual)
-        if dresidual_ptr is not None:
-            tl.store(columns_of(dresidual_ptr + first, token, head, heads, V, BV), dresidual.to(WORK), across)
+        tl.store(columns_of(dresidual_ptr + first, token, head, heads, V, BV), dresidual.to(WORK), across)
 
         if DECAY != PER_CHANNEL:
             do = laid_out_like(do, dresidual, count)
@@ -192,29 +183,27 @@ def scan_outputs(
     tl.store(_outer_state(final_ptr, tl.program_id(0), K, V, BV), state, has_final != 0)
 
 
-@triton.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_dfinal", "every"])
+@triton.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_dfinal"])
 def scan_both_ways(
     queries_ptr: tl.tensor, readers_ptr: tl.tensor, writers_ptr: tl.tensor, whole_ptr: tl.tensor,
     scores_ptr: tl.tensor, inverse_ptr: tl.tensor, vectors_ptr: tl.tensor, v_ptr: tl.tensor, w_ptr: tl.tensor,
     initial_ptr: tl.tensor, has_initial: tl.tensor, states_ptr: tl.tensor, updates_ptr: tl.tensor,
     do_ptr: tl.tensor, dfinal_ptr: tl.tensor, has_dfinal: tl.tensor,
-    dstates_ptr: tl.tensor, dresidual_ptr: tl.tensor, dinitial_ptr: tl.tensor, every: tl.tensor,
+    dstates_ptr: tl.tensor, dresidual_ptr: tl.tensor, dinitial_ptr: tl.tensor,
     scale: tl.tensor, bounds_ptr: tl.tensor, length: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
     group: tl.tensor, K: tl.constexpr, V: tl.constexpr, DECAY: tl.constexpr, DELTA: tl.constexpr,
     BV: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Neither walk needs the other, so they share a launch. The slower goes first, if there is a dstates_ptr."""
-    program = tl.program_id(0)
-    if dstates_ptr is not None:
-        if program < sequences * heads * (V // BV):
-            dstate = _walk_backwards(
-                program, queries_ptr, readers_ptr, writers_ptr, whole_ptr, scores_ptr, inverse_ptr, vectors_ptr,
-                do_ptr, dfinal_ptr, has_dfinal, dstates_ptr, dresidual_ptr, every,
-                scale, bounds_ptr, length, heads, group, K, V, DECAY, DELTA, BV, STAGES,
-            )  # fmt: skip
-            if dresidual_ptr is not None:
-                tl.store(_outer_state(dinitial_ptr, program, K, V, BV), dstate, has_initial != 0)
-        program -= sequences * heads * (V // BV)
+    """Walk both ways. Neither walk needs the other, so they share a launch, and the slower goes first."""
+    program, programs = tl.program_id(0), sequences * heads * (V // BV)
+    if program < programs:
+        dstate = _walk_backwards(
+            program, queries_ptr, readers_ptr, writers_ptr, whole_ptr, scores_ptr, inverse_ptr, vectors_ptr,
+            do_ptr, dfinal_ptr, has_dfinal, dstates_ptr, dresidual_ptr,
+            scale, bounds_ptr, length, heads, group, K, V, DECAY, DELTA, BV, STAGES,
+        )  # fmt: skip
+        tl.store(_outer_state(dinitial_ptr, program, K, V, BV), dstate, has_initial != 0)
+    program -= programs
     if program >= 0:
         _walk_forwards(
             program, queries_ptr, readers_ptr, writers_ptr, whole_ptr, scores_ptr, inverse_ptr, vectors_ptr,

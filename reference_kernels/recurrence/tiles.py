@@ -34,36 +34,46 @@ def laid_out_like(x: tl.tensor, product: tl.tensor, count: tl.tensor) -> tl.tens
 
 @triton.jit
 def locate_sequence(
-    bounds_ptr: tl.tensor | None, sequence: tl.tensor, length: tl.tensor
+    bounds_ptr: tl.tensor | None, sequence: tl.tensor, length: tl.tensor, span: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first token, its number of tokens and its first slot. A slot holds one chunk's scratch.
+    """Return a sequence's first token, its number of tokens and its first slot.
 
-    Packed sequences are numbered without a table: each leaves room for one partial chunk.
+    Slots number the pieces of `span` tokens, such as chunks, of all sequences. Packed sequences are numbered
+    without a table: each leaves room for one partial piece, so some slots are unused.
     """
     sequence = sequence.to(tl.int64)
     if bounds_ptr is None:
-        start, count, slot = sequence * length, length, sequence * ((length - 1) // CHUNK + 1)
+        start, count, slot = sequence * length, length, sequence * ((length - 1) // span + 1)
     else:
         start = tl.minimum(tl.maximum(tl.load(bounds_ptr + sequence), 0), length)
         count = (tl.minimum(tl.maximum(tl.load(bounds_ptr + sequence + 1), start), length) - start).to(tl.int32)
-        slot = start // CHUNK + sequence
+        start, slot = start.to(tl.int64), start.to(tl.int32) // span + sequence
     return start, count, slot
+
+
+@triton.jit
+def sequence_of(
+    bounds_ptr: tl.tensor | None, slot: tl.tensor, length: tl.tensor, sequences: tl.tensor, span: tl.tensor
+) -> tl.tensor:
+    """Return the sequence that a slot belongs to."""
+    if bounds_ptr is None:
+        sequence = slot // ((length - 1) // span + 1)
+    else:
+        sequence, beyond = sequences * 0, sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = locate_sequence(bounds_ptr, middle, length, span)[2] <= slot
+            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+    return sequence
 
 
 @triton.jit
 def locate_chunk(
     bounds_ptr: tl.tensor | None, slot: tl.tensor, length: tl.tensor, sequences: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A slot's first token, and how many tokens its sequence has from there on. An unused slot has none."""
-    if bounds_ptr is None:
-        sequence = slot // ((length - 1) // CHUNK + 1)
-    else:
-        sequence, beyond = sequences * 0, sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = locate_sequence(bounds_ptr, middle, length)[2] <= slot
-            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-    start, count, first = locate_sequence(bounds_ptr, sequence, length)
+    """Return a chunk's first token, and how many tokens its sequence has from there on. An unused slot has none."""
+    sequence = sequence_of(bounds_ptr, slot, length, sequences, CHUNK)
+    start, count, first = locate_sequence(bounds_ptr, sequence, length, CHUNK)
     done = (slot - first).to(tl.int32) * CHUNK
     return start + done, tl.where(done < 0, 0, count - done)
 

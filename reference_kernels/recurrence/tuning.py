@@ -28,7 +28,7 @@ def prepare_options(x: Operands) -> Options:
         return {"BK": 32, "num_warps": 4, "num_stages": 1}
     if x.decay == PER_CHANNEL.value:
         return {"BK": 64, "num_warps": 4, "num_stages": 1}
-    return {"BK": min(x.K, 128), "num_warps": 4, "num_stages": 1, "maxnreg": 168}
+    return {"BK": min(x.K, 128), "num_warps": 4, "num_stages": 1, "maxnreg": 128}
 
 
 def scan_options(x: Operands, walks: int) -> Options:

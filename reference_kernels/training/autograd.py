@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kgen_guard.reference_kernels import dispatch
-from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.training.packing import check_offsets
 
 
@@ -41,9 +40,7 @@ def _forward(
         check_offsets(cu_seqlens, cu_seqlens_cpu, q.shape[1])
     elif cu_seqlens_cpu is not None:
         raise ValueError("cu_seqlens_cpu was given without cu_seqlens")
-    if backend != "auto":
-        choose_backend(q, v, g, b, cu_seqlens, backend)
-    return dispatch.forward(q, k, v, g, b, w, scale, h0, cu_seqlens, want_final)
+    return dispatch.forward(q, k, v, g, b, w, scale, h0, cu_seqlens, want_final, backend)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], saved: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The six members of the family, with the parameters of flash-linear-attention 0.6.2 in its order.
 
 `chunk_size`, `chunk_indices`, `disable_recompute`, `safe_gate`, `use_graph` and `max_num_seqs` only choose among that
-library's kernels. They have no effect here, and neither has an unknown keyword. `backend` chooses the backward.
+library's kernels. They have no effect here, and neither has an unknown keyword. `backend` chooses the implementation.
 """
 
 from __future__ import annotations

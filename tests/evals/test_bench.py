@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,7 @@ from kgen_guard.cli.bench import bench
 from kgen_guard.core.errors import UsageError
 from kgen_guard.evals.bench import contenders, meters, run, workload
 from kgen_guard.evals.bench.records import Measurement, Plan
+from kgen_guard.ops.builtin import recurrence_math
 from kgen_guard.ops.builtin.recurrence import MEMBERS
 
 FLA_NAMES = dict(zip(("linear_attn", "simple_gla", "gla", "gated_delta_rule", "kda", "gdn2"), MEMBERS, strict=True))
@@ -103,6 +105,9 @@ def fake(monkeypatch: pytest.MonkeyPatch) -> FakeBench:
         ({"dtype": "int8"}, "fp32, fp16, bf16"),
         ({"decay": -1.0}, "from 0 up"),
         ({"decay": math.nan}, "from 0 up"),
+        ({"peer": ["torch"]}, "fla, flashqla, cudnn"),
+        ({"group": 3}, "divisor of every H"),
+        ({"group": 0}, "divisor of every H"),
         ({}, "needs a CUDA GPU"),
     ],
 )
@@ -134,7 +139,7 @@ def test_the_decay_has_the_strength_asked_for() -> None:
 
 
 def test_errors_are_those_of_the_first_tokens_of_the_timed_shape(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(workload, "JUDGED", (slice(2), slice(4)))
+    monkeypatch.setattr(workload, "COMPARED", (slice(2), slice(4)))
     work, forward = workload.Workload.draw("kda_backward", (3, 9, 2), PLAN, "cpu"), MEMBERS["kda_backward"].forward
     assert max(work.errors(forward).values()) < 1e-5
     expected = dict.fromkeys(("o", "dq", "dk", "dv", "dg", "dbeta"), 0.1)
@@ -165,12 +170,12 @@ def test_the_hopper_guard_is_lifted_reported_and_put_back(fake: FakeBench) -> No
     assert ["guard was lifted" in note for note in result.notes] == [True]
 
 
-def test_a_peers_failure_is_a_note_and_results_come_one_by_one(fake: FakeBench) -> None:
+def test_a_peers_failure_is_a_note_and_the_others_are_measured(fake: FakeBench) -> None:
     fake.complaint, fake.installed = "unsupported dtype", {"fla", "flash_qla"}
     events: list[run.Event] = []
     result = run.run(PLAN, events.append)
     assert result.notes == ["fla failed on gdn_backward at B, T, H = (1, 5, 2): RuntimeError: unsupported dtype"]
-    assert events == [result.measurements[0], *result.notes, result.measurements[1], *result.speedups]
+    assert events == [*result.notes, *result.measurements, *result.speedups]
     assert (result.complete, result.speedups[0].peer) == (True, "FlashQLA")
 
 
@@ -182,6 +187,36 @@ def test_golds_failure_sets_the_exit_status_after_the_rest(fake: FakeBench, caps
     assert [line.split()[1] for line in lines if line.startswith("gold")] == ["triton", "triton", "native"]
     assert ["no native kernel" in line for line in lines if line.startswith("Note")] == [True]
     assert not any("fla" in line for line in lines)
+
+
+def test_the_contenders_take_turns(fake: FakeBench, monkeypatch: pytest.MonkeyPatch) -> None:
+    timed = []
+    monkeypatch.setattr(meters, "called_ms", lambda call: timed.append(fake.time(call)) or timed[-1])
+    run.run(PLAN)
+    assert timed == [3, 2, 6, 5] * 3
+
+
+@pytest.mark.parametrize("op", ["gdn_backward", "kda_backward"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_cudnn_gets_flat_tokens_and_grouped_heads(op, packed, fake: FakeBench, monkeypatch: pytest.MonkeyPatch) -> None:
+    offsets = []
+
+    def function(q, k, v, g, beta, cu_seqlens):
+        offsets[:] = cu_seqlens.tolist()
+        tokens = (q.repeat_interleave(2, 1), k.repeat_interleave(2, 1), v, g, beta)
+        pieces = [recurrence_math.forward(*(x[None, a:b] for x in tokens), None)[0][0] for a, b in pairwise(offsets)]
+        fake.spend(2)
+        return torch.cat(pieces), None
+
+    name = "gated_delta_net" if op == "gdn_backward" else "kimi_delta_attention"
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention", SimpleNamespace(**{name: function}))
+    fake.installed.add("cudnn")
+    changes = {"ops": [op], "shapes": [(2, 5, 4)], "backends": [], "only_peers": ["cudnn"], "group": 2}
+    result = run.run(PLAN.model_copy(update=changes | {"packed": packed}))
+    assert not result.notes
+    (measured,) = result.measurements
+    assert offsets == ([0, 3, 6, 7, 8, 9, 10] if packed else [0, 5, 10])
+    assert measured.contender == "cuDNN" and max(measured.errors.values()) < 1e-5
 
 
 def test_output_without_fla(fake: FakeBench, capsys: pytest.CaptureFixture[str]) -> None:

@@ -1,4 +1,4 @@
-"""Which backward serves a call: `choose_backend`, `backend=`, the first-use check, and the interpreter."""
+"""Which backend serves a call: `choose_backend`, `backend=`, the first-use check, and Triton's interpreter."""
 
 import json
 import multiprocessing
@@ -19,23 +19,24 @@ from kgen_guard.reference_kernels import (
     chunk_gated_delta_rule,
     dispatch,
     first_use_check,
-    trial,
+    first_use_child,
 )
-from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.variants import Variant
 
 GDN = Variant(1, 1, 64, "bfloat16")
 CPU = torch.device("cpu")
 PASSES = f"print({first_use_check.VERDICT + 'null'!r})"
-# The real trial, on the CPU, with the oracle in fp32 standing in for the kernel.
-TRIAL = """
+# The real check, on the CPU, with the oracle in fp32 standing in for the kernel.
+CHECK = """
 import torch
-from kgen_guard.ops.builtin.recurrence_math import backward
-from kgen_guard.reference_kernels.trial import main
+from kgen_guard.ops.builtin.recurrence_math import backward, forward
+from kgen_guard.reference_kernels.first_use_child import main
 
-def stand_in(every, *inputs):
-    dq, dk, *rest = backward(*(x.float() if torch.is_tensor(x) else x for x in inputs))
-    return dq, dk * ({} if every == 2 else 1), *rest
+def stand_in(way, *inputs):
+    x = [t.float() if torch.is_tensor(t) else t for t in inputs]
+    dq, dk, *rest = backward(*x)
+    return *forward(*x[:6], *x[7:9]), dq, dk * ({} if way == "segmented" else 1), *rest
 
 main(stand_in)
 """
@@ -49,30 +50,34 @@ def tensors(dtype=torch.bfloat16, size=128, decay=1, delta=True):
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    """Pretends that tensors are on a GPU of a major capability, whose trials run a program. Counts the trials."""
+    """Pretends that tensors are on a GPU of a major capability, whose checks run a program. Counts the checks."""
     monkeypatch.setenv("KGEN_GUARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(first_use_check, "_faults", {})
     monkeypatch.setattr(first_use_check, "_describe", lambda device: "Stand-in")
     monkeypatch.setattr(first_use_check, "driver_version", lambda: "1.0")
+    monkeypatch.setattr(first_use_check, "_CHILD", "stand_in_child")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.syspath_prepend(tmp_path)
     choice._warn_once.cache_clear()
-    (log := tmp_path / "trials").touch()
+    (log := tmp_path / "checks").touch()
 
     def pretend(major, program=PASSES):
         monkeypatch.setattr(choice, "_major", lambda device: major)
         prelude = f"import os; print(os.getpid(), file=open({str(log)!r}, 'a'), flush=True)\n"
-        monkeypatch.setattr(first_use_check, "_PROGRAM", prelude + program)
+        (tmp_path / "stand_in_child.py").write_text(prelude + program)
         return lambda: [*map(int, log.read_text().split())]
 
     return pretend
 
 
-def test_hopper_takes_large_gdn_natively_with_no_trial(gpu):
-    trials = gpu(9)
+def test_hopper_takes_large_gdn_natively_with_no_check(gpu):
+    checks = gpu(9)
     assert choose_backend(*tensors()).backend == "native"
+    assert choose_backend(*tensors(decay=2), torch.tensor([0, 5])).backend == "native"
     assert choose_backend(*tensors(), backend="triton") == ("triton", "it was asked for")
     assert choose_backend(*tensors(size=20, decay=2), backend="native") == ("native", "it was asked for")
-    assert dispatch._reverse_for(*tensors(), None, "auto") is native_reverse
-    assert not trials()
+    assert dispatch._native_for(*tensors(), None, "auto") == NativeKernels()
+    assert not checks()
 
 
 @pytest.mark.parametrize(
@@ -82,18 +87,18 @@ def test_hopper_takes_large_gdn_natively_with_no_trial(gpu):
         (9, tensors(torch.float16, delta=False), "only GDN"),
         (9, tensors(torch.float16, decay=2), "only GDN"),
         (10, tensors(size=129), "up to 128"),
-        (10, (*tensors(), torch.tensor([0, 5])), "packed sequences"),
+        (10, (*tensors(torch.float16), torch.tensor([0, 5])), "packed sequences"),
         (8, tensors(), "compute capability"),
         (12, tensors(), "compute capability"),
     ],
 )
 def test_auto_falls_back_where_native_raises(gpu, major, inputs, reason):
-    trials = gpu(major)
+    checks = gpu(major)
     chosen = choose_backend(*inputs)
     assert chosen.backend == "triton" and reason in chosen.reason
     with pytest.raises(ValueError, match=reason):
         choose_backend(*inputs, backend="native")
-    assert not trials()
+    assert not checks()
 
 
 @pytest.mark.parametrize(("backend", "message"), [("native", "needs a GPU"), ("fastest", "must be one of")])
@@ -106,24 +111,25 @@ def test_the_entry_points_refuse_a_backend_that_cannot_be_had(backend, message):
 
 
 @pytest.mark.slow
-def test_a_right_kernel_passes_its_trial(gpu):
-    gpu(10, TRIAL.format(1))
-    assert first_use_check.run_trial(GDN, CPU) is None
+def test_a_right_kernel_passes_its_check(gpu):
+    gpu(10, CHECK.format(1))
+    assert first_use_check.run_check(GDN, CPU) is None
 
 
 @pytest.mark.slow
-def test_wrong_values_fail_the_trial(gpu):
-    gpu(10, TRIAL.format(1.05))
-    assert "dk of a segmented sequence has a relative error of 0.05" in first_use_check.run_trial(GDN, CPU)
+def test_wrong_values_fail_the_check(gpu):
+    gpu(10, CHECK.format(1.05))
+    assert "dk of a segmented sequence has a relative error of 0.05" in first_use_check.run_check(GDN, CPU)
 
 
-def test_nan_fails_the_trial(monkeypatch):
-    def stand_in(every, *inputs):
-        dq, *rest = recurrence_math.backward(*(x.double() if torch.is_tensor(x) else x for x in inputs))
-        return dq * torch.nan, *rest
+def test_nan_fails_the_check(monkeypatch):
+    def stand_in(way, *inputs):
+        x = [t.double() if torch.is_tensor(t) else t for t in inputs]
+        dq, *rest = recurrence_math.backward(*x)
+        return *recurrence_math.forward(*x[:6], *x[7:9]), dq * torch.nan, *rest
 
-    monkeypatch.setattr(trial, "_LENGTH", 3)
-    assert "dq of a whole sequence" in trial.fault_of(GDN, "cpu", stand_in)
+    monkeypatch.setattr(first_use_child, "_LENGTH", 3)
+    assert "dq of a whole sequence" in first_use_child.fault_of(GDN, "cpu", stand_in)
 
 
 @pytest.mark.parametrize(
@@ -136,18 +142,18 @@ def test_nan_fails_the_trial(monkeypatch):
         ("import time; time.sleep(60)", "did not finish within 1 s"),
     ],
 )
-def test_after_a_failed_trial_auto_warns_once_and_native_raises(gpu, monkeypatch, program, cause):
-    trials = gpu(10, program)
+def test_after_a_failed_check_auto_warns_once_and_native_raises(gpu, monkeypatch, program, cause):
+    checks = gpu(10, program)
     monkeypatch.setattr(first_use_check, "_SECONDS", 1.0 if "sleep" in program else 60.0)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        assert dispatch._reverse_for(*tensors(), None, "auto") is None
+        assert dispatch._native_for(*tensors(), None, "auto") is None
         chosen = choose_backend(*tensors())
     assert chosen.backend == "triton" and cause in chosen.reason
     assert len(warned) == 1 and cause in str(warned[0].message)
     with pytest.raises(ValueError, match=cause):
         choose_backend(*tensors(), backend="native")
-    (pid,) = trials()
+    (pid,) = checks()
     assert not psutil.pid_exists(pid)
     first_use_check._faults.clear()  # As in the next process.
     gpu(10)
@@ -155,47 +161,47 @@ def test_after_a_failed_trial_auto_warns_once_and_native_raises(gpu, monkeypatch
 
 
 def test_a_pass_is_remembered_until_something_changes(gpu, monkeypatch, tmp_path):
-    trials = gpu(10)
+    checks = gpu(10)
 
-    def trials_of_a_new_process(variant=GDN):
+    def checks_of_a_new_process(variant=GDN):
         first_use_check._faults.clear()
-        before = len(trials())
+        before = len(checks())
         assert first_use_check.fault(variant, CPU) is None
-        return len(trials()) - before
+        return len(checks()) - before
 
-    assert [trials_of_a_new_process(), trials_of_a_new_process()] == [1, 0]
+    assert [checks_of_a_new_process(), checks_of_a_new_process()] == [1, 0]
     (file,) = (tmp_path / "cache/probation").iterdir()
     assert json.loads(file.read_text())["schema_version"] == 1
     file.write_text("{")
-    assert trials_of_a_new_process() == trials_of_a_new_process(GDN._replace(width=128)) == 1
+    assert checks_of_a_new_process() == checks_of_a_new_process(GDN._replace(width=128)) == 1
     for name in ("_describe", "driver_version", "_digest"):
         monkeypatch.setattr(first_use_check, name, lambda *_: "another")
-        assert trials_of_a_new_process() == 1
+        assert checks_of_a_new_process() == 1
     monkeypatch.setattr(first_use_check.triton, "__version__", "99")
-    assert trials_of_a_new_process() == 1
+    assert checks_of_a_new_process() == 1
     for unusable in ("off", str(file)):
         monkeypatch.setenv("KGEN_GUARD_CACHE", unusable)
-        assert trials_of_a_new_process() == trials_of_a_new_process() == 1
+        assert checks_of_a_new_process() == checks_of_a_new_process() == 1
 
 
-def test_threads_share_one_trial(gpu, monkeypatch):
-    trials = gpu(10)
+def test_threads_share_one_check(gpu, monkeypatch):
+    checks = gpu(10)
     monkeypatch.setenv("KGEN_GUARD_CACHE", "off")
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(first_use_check.fault, [GDN] * 4, [CPU] * 4)) == [None] * 4
-    assert len(trials()) == 1
+    assert len(checks()) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_daemonic_process_forked_during_a_trial_can_hold_its_own(gpu):
-    trials = gpu(10)
+def test_a_daemonic_process_forked_during_a_check_can_hold_its_own(gpu):
+    checks = gpu(10)
     process = multiprocessing.get_context("fork").Process(
         target=lambda: os._exit(first_use_check.fault(GDN, CPU) is not None), daemon=True
     )
     with first_use_check._lock:
         process.start()
     process.join(30)
-    assert process.exitcode == 0 and len(trials()) == 1
+    assert process.exitcode == 0 and len(checks()) == 1
 
 
 INTERPRETED = """

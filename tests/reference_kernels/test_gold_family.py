@@ -1,6 +1,5 @@
 """Both passes of every member's Triton kernels against the float64 oracle, emulated and on a GPU."""
 
-from functools import partial
 from itertools import pairwise, product
 from unittest.mock import Mock
 
@@ -13,7 +12,7 @@ from kgen_guard.core.chips import CHIPS
 from kgen_guard.ops.builtin import recurrence_math
 from kgen_guard.reference_kernels import dispatch
 from kgen_guard.reference_kernels.native import units
-from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.recurrence import binaries, passes, tuning
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant, variants_of
 from kgen_guard.toolchain.compilation import Specialisation
@@ -24,7 +23,6 @@ BOUNDS = {"bfloat16": 5e-3, "float16": 5e-4, "float32": 5e-6}
 RESULTS = ("o", "final", "dq", "dk", "dv", "dg", "db", "dw", "dh0")
 each_member = pytest.mark.parametrize("op", MEMBERS)
 PER_CHANNEL = ("gla_backward", "kda_backward", "gdn2_backward")
-CROWDED_MISS = pytest.mark.xfail(reason="dbeta is 5.4e-3 off", raises=AssertionError)
 
 
 def draw(op, device, dtype="bfloat16", width=64, length=150, batch=2, heads=2):
@@ -34,7 +32,7 @@ def draw(op, device, dtype="bfloat16", width=64, length=150, batch=2, heads=2):
 
 
 def both(x, cu_seqlens=None):
-    o, final, saved = dispatch.forward(*x[:6], *x[7:9], cu_seqlens, True)
+    o, final, saved = dispatch.forward(*x[:6], *x[7:9], cu_seqlens, True, "triton")
     return o, final, *dispatch.backward(*x, cu_seqlens, saved, "triton")
 
 
@@ -90,7 +88,7 @@ def test_channels_that_forget_at_once_beside_channels_that_keep(op, device):
     assert_accurate(x, "bfloat16")
 
 
-@pytest.mark.parametrize("op", ["gdn_backward", pytest.param("kda_backward", marks=CROWDED_MISS)])
+@pytest.mark.parametrize("op", ["gdn_backward", "kda_backward"])
 def test_keys_at_a_mean_cosine_of_one_half(op, device):
     x = draw(op, device, width=128, batch=1)
     x[1] = torch.nn.functional.normalize(x[1].float() + x[1][:, -1:], dim=-1).bfloat16()
@@ -142,8 +140,8 @@ def test_bits_repeat(op, width):
 
 
 @each_member
-@pytest.mark.parametrize("reverse", [None, partial(native_reverse, tmem=False, every=1)], ids=["triton", "native"])
-def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse, monkeypatch):
+@pytest.mark.parametrize("native", [None, NativeKernels(tmem=False, every=1)], ids=["triton", "native"])
+def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, native, monkeypatch):
     compiled = []
 
     class Binary:
@@ -165,7 +163,7 @@ def test_a_binary_is_reused_only_where_triton_would_compile_the_same(op, reverse
     with binaries.reusing_binaries(torch.device("cpu")):
         for one, sizes in product(variants_of(op), ((1, 1, 1), (80, 2, 3), (128, 16, 16))):
             x = draw(op, "cpu", one.dtype, one.width, *sizes)
-            passes.backward(*x, reverse=reverse)
-            passes.backward(*x[:8], None, None, reverse=reverse)
+            passes.backward(*x, native=native)
+            passes.backward(*x[:8], None, None, native=native)
     assert reused and all(reused)
     assert len(compiled) == len(set(compiled))

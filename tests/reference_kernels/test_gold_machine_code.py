@@ -12,7 +12,6 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from kgen_guard.core.chips import CHIPS
-from kgen_guard.reference_kernels.native.launch import native_reverse
 from kgen_guard.reference_kernels.recurrence import passes
 from kgen_guard.toolchain.compilation import Specialisation
 from support.machine_code import disassembled, unset_descriptors
@@ -37,15 +36,13 @@ def variants():
     gates = [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2)]
     for (decay, delta), size, packed, wide_b, wide_w in product(gates, (64, 128, 256), *[(False, True)] * 3):
         if (delta or not wide_b) and (delta == 2 or not wide_w):
-            yield decay, delta, size, packed, wide_b, wide_w, False
-            if decay == 2 and size == 128 and not packed:
-                yield decay, delta, size, packed, wide_b, wide_w, True
+            yield decay, delta, size, packed, wide_b, wide_w
 
 
 @pytest.mark.slow
 @needs_old_assembler
-@pytest.mark.parametrize(("decay", "delta", "size", "packed", "wide_b", "wide_w", "native"), list(variants()))
-def test_every_descriptor_is_set(decay, delta, size, packed, wide_b, wide_w, native, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("decay", "delta", "size", "packed", "wide_b", "wide_w"), list(variants()))
+def test_every_descriptor_is_set(decay, delta, size, packed, wide_b, wide_w, monkeypatch, tmp_path):
     listings = []
 
     def read(kernel, *args, grid, warmup, **options):
@@ -62,8 +59,7 @@ def test_every_descriptor_is_set(decay, delta, size, packed, wide_b, wide_w, nat
     g = tensor(*[size][: decay - 1], wide=True) if decay else None
     b = tensor(*[size][: delta - 1], wide=wide_b) if delta else None
     w = tensor(128, wide=wide_w) if delta == 2 else None
-    reverse = (lambda *args: native_reverse(*args, tmem=False)) if native else None
-    passes.backward(q, q, v, g, b, w, v, None, None, None, torch.tensor([0, 64]) if packed else None, None, reverse)
+    passes.backward(q, q, v, g, b, w, v, None, None, None, torch.tensor([0, 64]) if packed else None)
     (listing,) = listings
     assert "HGMMA" in listing
     assert not unset_descriptors(listing)

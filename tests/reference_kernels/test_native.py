@@ -1,4 +1,4 @@
-"""The native backward against the oracle, on a Hopper or Blackwell GPU."""
+"""The native kernels against the oracle, on a Hopper or Blackwell GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from kgen_guard import reference_kernels as gold
+from kgen_guard.evals.bench.records import Plan
+from kgen_guard.evals.bench.workload import Workload
 from kgen_guard.ops.builtin import recurrence_math
 from kgen_guard.reference_kernels import first_use_check
-from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.recurrence import passes
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant, variants_of
+from support.native_cases import GATES, Case
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +40,7 @@ def draw(variant, length, batch=2, heads=3):
 
 
 def native(inputs, every=WHOLE):
-    return passes.backward(**inputs, reverse=partial(native_reverse, every=every))
+    return passes.backward(**inputs, native=NativeKernels(every=every))
 
 
 def oracle(inputs):
@@ -113,6 +116,75 @@ def test_grouped_heads_through_autograd(variant, function):
     assert_close((*gradients, None, dh0), truths._replace(dq=dq, dk=dk))
 
 
+@pytest.mark.parametrize("member", GATES)
+@pytest.mark.parametrize(("width", "heads"), [(64, 4), (128, 4), (128, 72)], ids=["64", "128", "128-many-heads"])
+def test_both_passes(member, width, heads):
+    case = Case(member, width, every=2, heads=heads, group=2, length=150)
+    assert max(case.errors(case.both(device="cuda")).values()) <= BOUND
+
+
+@pytest.mark.parametrize("member", GATES)
+def test_packed_sequences(member):
+    """One is empty, one is a whole chunk, one has three segments, and padding lies at both ends."""
+    for every in (2, WHOLE):
+        case = Case(member, 128, every=every, heads=4, length=460, bounds=(3, 70, 70, 134, 135, 450))
+        results = case.both(device="cuda")
+        assert max(case.errors(results).values()) <= BOUND
+        torch.testing.assert_close(case.both(device="cuda"), results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", ["gdn_backward", "kda_backward"])
+@pytest.mark.parametrize(
+    ("shape", "packed", "decay"),
+    [((8, 2048, 16), False, 0.05), ((1, 8191, 16), False, 0.05), ((8, 2048, 16), True, 0.05), ((4, 2000, 16), True, 3)],
+    ids=["batch", "long", "packed", "steep"],
+)
+def test_a_training_step_that_fills_the_chip(op, shape, packed, decay):
+    """The oracle is too slow here, so the reference is the Triton kernels in fp32, which are within 5e-6 of it."""
+    plan = Plan(ops=[op], shapes=[shape], backends=[], head_size=128, dtype="bf16", decay=decay, peers=False)
+    work = Workload.draw(op, shape, plan.model_copy(update={"packed": packed, "group": 2}), "cuda")
+    function = gold.chunk_gated_delta_rule if op == "gdn_backward" else gold.chunk_kda
+
+    def step(inputs, backend):
+        o = function(**inputs, **work.options, backend=backend)[0]
+        return o.detach(), *torch.autograd.grad(o, list(inputs.values()), work.do.to(o.dtype))
+
+    results, truths = step(work.inputs, "native"), step({n: x.float() for n, x in work.inputs.items()}, "triton")
+    errors = [float((got - want).norm() / want.norm()) for got, want in zip(results, truths, strict=True)]
+    assert all(error <= BOUND for error in errors), errors
+    for _ in range(10):
+        assert all(map(torch.equal, step(work.inputs, "native"), results))
+
+
+def test_offsets_past_32_bits():
+    if torch.cuda.mem_get_info()[0] < 64 << 30:
+        pytest.skip("needs 64 GiB of free GPU memory")
+    inputs, kernels = draw(GDN._replace(width=128), 2048, batch=1, heads=8), NativeKernels(every=WHOLE)
+
+    def both(copies):
+        x = [t.expand(copies, *t.shape[1:]).contiguous() if torch.is_tensor(t) else t for t in inputs.values()]
+        o, final, saved = passes.forward(*x[:6], *x[7:9], None, True, kernels)
+        return [t for t in (o, final, *passes.backward(*x, None, saved, kernels)) if t is not None]
+
+    for few, many in zip(both(20), both(1030), strict=True):
+        assert torch.equal(many[:20], few) and torch.equal(many[-20:], few)
+
+
+@pytest.mark.parametrize("member", ["gdn", "kda"])
+def test_offsets_out_of_order_or_range_reach_no_other_memory(member):
+    """Their results mean nothing. Run this under compute-sanitizer."""
+    for bounds in ((-5, 500, 20, 90), (90, 0, 150, 2), (150, 150, 150, 150)):
+        o = Case(member, 128, every=2, length=150, bounds=bounds).both(device="cuda")[0]
+        assert o.cpu().shape == (1, 150, 1, 128)
+
+
+@pytest.mark.parametrize("member", ["gla", "kda", "gdn2"])
+def test_every_depth_of_decay_for_each_channel(member):
+    for decay in (0.5, 2, 4, 8, 20, 60):
+        case = Case(member, 128, heads=4, decay=decay, length=150)
+        assert max(case.errors(case.both(device="cuda")).values()) <= BOUND, decay
+
+
 @each_variant
 def test_the_same_bits_every_time(variant):
     inputs = draw(variant, 300, batch=4, heads=8)
@@ -166,7 +238,7 @@ def test_a_thread_that_has_made_no_cuda_call_can_launch_it():
     inputs = draw(GDN, 60)
     tokens, rest = list(inputs.values())[:6], (inputs["scale"], None)
     saved = passes.forward(*tokens, *rest, None, False)[2]
-    call = partial(passes.backward, *tokens, inputs["do"], *rest, None, None, saved, native_reverse)
+    call = partial(passes.backward, *tokens, inputs["do"], *rest, None, None, saved, NativeKernels())
     expected = call().dq.clone()
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(call).result().dq, expected)
@@ -181,5 +253,6 @@ def test_it_can_be_captured_in_a_cuda_graph():
     assert all(map(torch.equal, results, expected))
 
 
-def test_the_real_trial_passes():
-    assert first_use_check.run_trial(GDN, "cuda:0") is None
+@each_kernel
+def test_the_real_first_use_check_passes(variant):
+    assert first_use_check.run_check(variant, "cuda:0") is None

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -15,19 +16,37 @@ from support.gluon_traces import Recorder
 from support.native_cases import Case
 
 # Each kernel with and without the delta rule. Four steps bring each mbarrier to each parity twice.
-MEMBERS = ("gdn", "ssd", "kda", "gla")
+PER_HEAD, PER_CHANNEL = ("gdn", "ssd"), ("kda", "gla")
+MEMBERS = PER_HEAD + PER_CHANNEL
+WALKS = ("outputs", "forwards", "backwards")
 VARIANTS = [(member, width, tmem) for member in MEMBERS for width in (128, 64) for tmem in (True, False)]
-VARIANTS += [(*variant, walk) for variant in VARIANTS if variant[0] in MEMBERS[:2] and variant[1] == 128
-             for walk in ("forwards", "backwards")]  # fmt: skip
+VARIANTS += [(member, 64, tmem, part) for member, tmem, part in product(MEMBERS, (True, False), WALKS)]
+VARIANTS += [(member, 64, tmem, "prepare") for member, tmem in product(PER_CHANNEL, (True, False))]
+PARTS = {
+    None: (("reverse_heads", "chunk_gradients"), 0),
+    "outputs": (("walk_outputs",), 0),
+    "forwards": (("walk_both_ways",), -1),
+    "backwards": (("walk_both_ways",), 0),
+    "prepare": (("prepare_decayed",), 0),
+}
+"""The kernels that have a part, and which of their programs shows it."""
 
 
-def record(member, width, tmem, walk=None):
-    """The fused kernel's trace, or a walk's. Four steps take a walk round its ring of tiles."""
+@cache
+def traces(member, width, tmem, every, result):
+    """Four steps take a walk round its ring of tiles, and the decay takes two levels. `result` only keys the cache."""
     recorder = Recorder()
+    case = Case(member, width, length=4 * 64 - 9 if every == 4 else 5 * 64, every=every, decay=1.5, processors=1)
     with simulated_launches(recorder):
-        Case(member, width, length=5 * 64 if walk == "backwards" else 4 * 64 - 9).backward(tmem)
-    wanted = "walk" if walk else "reverse"
-    return [trace for trace, name in zip(recorder.traces, recorder.kernels, strict=True) if wanted in name][-1]
+        case.both(tmem)
+    return list(zip(recorder.kernels, recorder.traces, strict=True))
+
+
+def record(member, width, tmem, part=None):
+    """The trace of the kernel that gives the gradients, or of another part."""
+    kernels, program = PARTS[part]
+    every = 1 if part == "backwards" and member in PER_HEAD else 4
+    return [trace for name, trace in traces(member, width, tmem, every, matrix.result.fn) if name in kernels][program]
 
 
 @cache

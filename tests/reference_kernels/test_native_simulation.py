@@ -1,4 +1,4 @@
-"""The native backward's own source, executed on the CPU, against the oracle."""
+"""The native kernels' own source, executed on the CPU, against the oracle."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.runtime.errors import InterpreterError
 
-from kgen_guard.ops.builtin import recurrence_math
 from support.gluon_hazards import hazards
 from support.gluon_simulator import Simulator, simulated_launches
 from support.gluon_traces import Recorder
@@ -27,15 +26,18 @@ GDN_CASES = [
     Case("gdn", 64, torch.float16, initial=False, dht=False, every=4),
     Case("gdn", 64, torch.float16, initial=True, dht=True, every=3),
 ]
-# Four chunks, the last of 23 tokens. In segments of three, the first chunk is left to a program of its own.
+# Four chunks, the last of 23 tokens. In segments of three, the last chunk is left to a program of its own.
 # `choose_backend` gives the native kernel fp16 only for GDN.
 CASES = [
     *GDN_CASES,
-    *(Case(member, w, every=every) for member in GATES if member != "gdn" for w, every in ((128, 4), (64, 3))),
+    *(Case(member, 128, every=4, processors=2) for member in GATES if member != "gdn"),
+    *(Case(member, 64, every=3, processors=2) for member in GATES if member != "gdn"),
     *(Case(member, 128, initial=False, dht=False, every=2) for member in ("ssd", "gla", "kda")),
     *(Case("gdn", 64, dtype, every=2, length=129, batch=2, heads=4, group=2) for dtype in RELATIVE_L2),
     Case("kda", every=2, length=129, batch=2, heads=2, group=2),
     *(Case(member, length=length) for member in ("gdn", "kda") for length in (5, 128)),
+    *(Case(member, every=2, length=210, bounds=(3, 70, 70, 205), processors=2) for member in ("gdn", "kda")),
+    *(Case("kda", decay=decay, length=70, processors=1) for decay in (3, 200)),
 ]  # fmt: skip
 
 
@@ -49,26 +51,17 @@ def nan_in_empty_tensors():
     torch._C._set_deterministic_algorithms(before)
 
 
-def errors_of(case, gradients):
-    """Relative L2 against the oracle in fp64."""
-    arguments = [x.double() if torch.is_tensor(x) else x for x in case.arguments()]
-    arguments[:2] = (x.repeat_interleave(case.group, 2) for x in arguments[:2])
-    expected = list(recurrence_math.backward(*arguments))
-    expected[:2] = (d.unflatten(2, (-1, case.group)).sum(3) for d in expected[:2])
-    assert [x is None for x in gradients] == [x is None for x in expected]
-    pairs = zip(gradients._fields, gradients, expected, strict=True)
-    return {name: float((got - want).norm() / want.norm()) for name, got, want in pairs if want is not None}
-
-
 def check(case, tmem):
     recorder = Recorder()
     with simulated_launches(recorder):
-        errors = errors_of(case, case.backward(tmem))
+        errors = case.errors(case.both(tmem))
     assert all(error < RELATIVE_L2[case.dtype] for error in errors.values()), errors
-    fused = [name for name in recorder.kernels if name.startswith("reverse")]
-    assert len(fused) == case.batch * case.heads * -(-case.length // (64 * case.every))
+    assert ("walk_outputs" in recorder.kernels) == (case.dtype == torch.bfloat16)
+    if GATES[case.member][0] < 2 and not case.bounds:
+        assert recorder.kernels.count("reverse_heads") == case.batch * case.heads * -(-case.length // (64 * case.every))
+    kinds = {event.kind for trace in recorder.traces for event in trace}
+    assert kinds & {"tcgen05", "wgmma"} == {"tcgen05" if tmem else "wgmma"}
     for trace in recorder.traces:
-        assert {event.kind for event in trace} & {"tcgen05", "wgmma"} == {"tcgen05" if tmem else "wgmma"}
         assert not hazards(trace)
 
 
@@ -81,7 +74,7 @@ def test_the_blackwell_path_matches_the_oracle(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("member", GATES)
 def test_the_hopper_path_matches_the_oracle(member):
-    check(Case(member, 128, every=3), tmem=False)
+    check(Case(member, 128, every=3, processors=1), tmem=False)
 
 
 @gluon.jit

@@ -58,8 +58,12 @@ class Dependences:
         return [store for store in stores if store.writes[0].space == "shared"]
 
     def rely_on_fence(self, fence):
-        users = self.find(*ASYNCHRONOUS, start=fence, stop=self._stretch(fence)[1])
-        return {at for at in users if any(conflict(store, self.trace[at]) for store in self._fenced_by(fence))}
+        """The products and copies that read a store, or signal an mbarrier, that only this fence publishes."""
+        start, stop = self._stretch(fence)
+        stores = self._fenced_by(fence)
+        signals = {self.trace[at].signal for at in self.find("init", start=start, stop=fence)}
+        users = {at: self.trace[at] for at in self.find(*ASYNCHRONOUS, start=fence, stop=stop)}
+        return {at for at, user in users.items() if user.signal in signals or any(conflict(x, user) for x in stores)}
 
     def rely_on_barrier(self, barrier):
         start, stop = self._stretch(barrier)

@@ -12,6 +12,7 @@ the products, mbarriers and all arithmetic on registers are its own. This adapte
 """
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from unittest.mock import patch
 
@@ -19,12 +20,15 @@ import numpy as np
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.runtime.interpreter import TensorHandle
+from triton.runtime.jit import JITFunction
 
 from kgen_guard.emulator.formats import storage_type, stored, values
 from kgen_guard.emulator.launch import emulated_launches
+from kgen_guard.reference_kernels.native import levels
 
 if triton.__version__.startswith(("3.6.", "3.9.")):
     pytest.skip("tilelens 3.1.1 runs on neither Triton 3.6 nor 3.9", allow_module_level=True)
@@ -53,8 +57,8 @@ class Descriptor(tilelens.TensorDescriptor):
 
     def __init__(self, host):
         super().__init__(host.base, host.shape, host.strides, host.block_shape, host.layout, host.padding)
-        cells = host.base.as_strided(host.shape, host.strides).view(torch.uint8).numpy()
-        self.cells = cells.view(storage_type(self.dtype))
+        memory = host.base.view(-1).view(torch.uint8).numpy()
+        self.cells, self.itemsize = memory.view(storage_type(self.dtype)), host.base.itemsize
 
     @property
     def block_shape(self):
@@ -66,23 +70,25 @@ class Descriptor(tilelens.TensorDescriptor):
         self._block_shape = sizes
 
     def _overlap(self, at):
-        """The part of a block that lies inside, as slices of the tensor and as slices of the block."""
-        outer, inner = [], []
-        for start, size, limit in zip(map(number, at), self.block_shape, self.shape, strict=True):
-            first, last = np.clip((start, start + size), 0, limit)
-            outer.append(slice(first, last))
-            inner.append(slice(first - start, last - start))
-        return tuple(outer), tuple(inner)
+        """Which elements of a block lie inside, and their offsets. Addresses wrap round at 64 bits."""
+        grid = np.ix_(
+            *(np.arange(number(start), number(start) + size) for start, size in zip(at, self.block_shape, strict=True))
+        )
+        inside, offsets = np.ones(self.block_shape, bool), np.zeros(self.block_shape, np.uint64)
+        for index, limit, stride in zip(grid, self.shape, self.strides, strict=True):
+            inside &= (index >= 0) & (index < number(limit))
+            offsets += index.astype(np.uint64) * np.uint64(number(stride) * self.itemsize)
+        return inside, offsets[inside] // np.uint64(self.itemsize)
 
     def load_block(self, at):
-        outer, inner = self._overlap(at)
+        inside, offsets = self._overlap(at)
         block = np.zeros(self.block_shape, self.cells.dtype)
-        block[inner] = self.cells[outer]
+        block[inside] = self.cells[offsets]
         return block
 
     def store_block(self, at, block):
-        outer, inner = self._overlap(at)
-        self.cells[outer] = block[inner]
+        inside, offsets = self._overlap(at)
+        self.cells[offsets] = block[inside]
 
 
 class Simulator(tilelens.Builder):
@@ -96,6 +102,12 @@ class Simulator(tilelens.Builder):
         operands = (arg.attr.get("gluon.layout") for arg in args if isinstance(arg, TensorHandle))
         layouts = (super()._layout_from_source(source, args), *operands)
         return next((x for x in layouts if x is not None and not isinstance(x, gl.AutoLayout)), layouts[0])
+
+    def get_gluon_layout_from_tensor(self, handle):
+        """tilelens keeps a tensor's layout through a reshape, even to another rank."""
+        layout = super().get_gluon_layout_from_tensor(handle)
+        fits = isinstance(layout, gl.AutoLayout) or layout.rank == handle.data.ndim
+        return layout if fits else gl.AutoLayout()
 
     def cast_impl(self, source, target):
         if gl.bfloat16 not in (source.dtype.scalar, target.scalar):
@@ -136,11 +148,18 @@ class Simulator(tilelens.Builder):
             raise RuntimeError("this wait would never end")
 
 
-def _sum(x, axis):
+def _reduce(function, x, axis):
     layout = x.type.layout if isinstance(x.type.layout, gl.AutoLayout) else gl.SliceLayout(axis, x.type.layout)
-    total = x.handle.data.sum(axis)
+    total = function(x.handle.data, axis)
     assert x.dtype == gl.float32
+    if not total.ndim:
+        return gl.tensor(TensorHandle(total.reshape(1), x.dtype), x.dtype)
     return gl.tensor(_laid_out(total, x.dtype, layout), gl.distributed_type(x.dtype, list(total.shape), layout))
+
+
+def _as_gluon(name, *args):
+    """For the Triton helpers that Gluon kernels call."""
+    return getattr(gl, name)(*args)
 
 
 def _slice(tile, start, length):
@@ -163,9 +182,14 @@ def simulated_launches(simulator):
                 (tilelens, "gluon_builder", simulator),
                 (tilelens, "gluon_semantic", tilelens.GluonSemantic(simulator)),
                 (tilelens, "_descriptor_from_host", Descriptor),
-                (GluonJITFunction, "__call__", lambda helper, *args, **kwargs: helper.fn(*args, **kwargs)),
+                (JITFunction, "__call__", lambda helper, *args, **kwargs: helper.fn(*args, **kwargs)),
                 (gl, "static_range", range),
-                (gl, "sum", _sum),
+                (gl, "sum", partial(_reduce, np.sum)),
+                (gl, "max", partial(_reduce, np.fmax.reduce)),
+                (levels.narrowed, "fn", lambda x: x.to(gl.bfloat16)),
+                (tl, "range", lambda stop, **hints: range(stop)),
+                (tl, "condition", lambda condition, **hints: condition),
+                *((tl, name, partial(_as_gluon, name)) for name in ("load", "minimum", "maximum", "where")),
                 (gl.shared_memory_descriptor, "slice", _slice),
             ):
                 stack.enter_context(patch.object(owner, name, value))

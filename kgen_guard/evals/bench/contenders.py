@@ -1,4 +1,4 @@
-"""The implementations that are measured: gold's backends, flash-linear-attention (fla) and FlashQLA."""
+"""The implementations that are measured: gold's backends, flash-linear-attention (fla), FlashQLA and cuDNN."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from unittest.mock import patch
 
+import torch
+
 from kgen_guard.evals.bench.records import Plan
 from kgen_guard.evals.bench.workload import Forward, Workload
-
-BACKENDS = ("auto", "triton", "native")
 
 # fla's name for each member. Its autograd function is chunk_NAME, and so is gold's.
 _NAMES = {
@@ -40,12 +40,8 @@ class Contender:
     module: str
     """Where its autograd function is. Any "{}" stands for fla's name of the member."""
     backend: str | None = None
-    only: str | None = None
-    """The one op that it implements, if not all."""
-
-    @property
-    def is_gold(self) -> bool:
-        return self.backend is not None
+    """Only gold has one."""
+    ops: tuple[str, ...] = tuple(_NAMES)
 
     @property
     def package(self) -> str:
@@ -53,26 +49,23 @@ class Contender:
 
     @contextmanager
     def ready(self, work: Workload, note: Note) -> Iterator[Forward]:
-        """Its forward, compiled along with its backward."""
-        forward = self._forward(work.op)
-        work.both(forward)
+        """Yield its forward, compiled along with its backward."""
+        work.both(forward := self._forward(work))
         yield forward
 
-    def _forward(self, op: str) -> Forward:
-        function = getattr(import_module(self.module.format(_NAMES[op])), f"chunk_{_NAMES[op]}")
-        options: dict[str, object] = {"normalize": False} if op == "linear_attention_backward" else {}
-        if self.backend:
-            options["backend"] = self.backend
-        return partial(function, **options)
+    def _forward(self, work: Workload) -> Forward:
+        function = getattr(import_module(self.module.format(_NAMES[work.op])), f"chunk_{_NAMES[work.op]}")
+        options: dict[str, object] = {"normalize": False} if work.op == "linear_attention_backward" else {}
+        return partial(function, **options, backend=self.backend) if self.backend else partial(function, **options)
 
 
 class _Fla(Contender):
     @contextmanager
     def ready(self, work: Workload, note: Note) -> Iterator[Forward]:
-        """fla is kept from handing the work to another library. That and any lifted guard are put back after."""
+        """Keep fla from handing the work to another library, and lift its guard if need be. Undo both after."""
         with ExitStack() as stack:
             stack.enter_context(patch.dict(os.environ, _FLA_ON_TRITON))
-            forward = self._forward(work.op)
+            forward = self._forward(work)
             try:
                 work.both(forward)
             except RuntimeError as error:
@@ -84,14 +77,32 @@ class _Fla(Contender):
             yield forward
 
 
-_FLA = _Fla("fla", "fla.ops.{}")
-_FLASH_QLA = Contender("FlashQLA", "flash_qla", only="gdn_backward")
+class _Cudnn(Contender):
+    def _forward(self, work: Workload) -> Forward:
+        """Adapt to cuDNN, which takes packed sequences only, and beta in fp32."""
+        name = "gated_delta_net" if work.op == "gdn_backward" else "kimi_delta_attention"
+        function, (batch, length) = getattr(import_module(self.module), name), work.do.shape[:2]
+        even = length * torch.arange(batch + 1, dtype=torch.int32, device=work.do.device)
+
+        def forward(beta: torch.Tensor, cu_seqlens: torch.Tensor = even, **inputs: torch.Tensor) -> list[torch.Tensor]:
+            tokens = [x.flatten(0, 1) for x in (*inputs.values(), beta.float())]
+            return [function(*tokens, cu_seqlens)[0].view(work.do.shape)]
+
+        return forward
 
 
-def line_up(plan: Plan, note: Note) -> list[Contender]:
-    """Gold's backends, and then the peers that are wanted and installed."""
+PEERS = {
+    "fla": _Fla("fla", "fla.ops.{}"),
+    "flashqla": Contender("FlashQLA", "flash_qla", ops=("gdn_backward",)),
+    "cudnn": _Cudnn("cuDNN", "cudnn.linear_attention", ops=("gdn_backward", "kda_backward")),
+}
+
+
+def contenders_of(plan: Plan, note: Note) -> list[Contender]:
+    """Return gold's backends, and then the peers that are wanted and installed."""
     gold = [Contender(f"gold {backend}", "kgen_guard.reference_kernels", backend) for backend in plan.backends]
-    peers = [peer for peer in (_FLA, _FLASH_QLA) if plan.peers and find_spec(peer.package)]
-    if plan.peers and _FLA not in peers:
-        note("fla is not installed. To compare with it: pip install fla-core")
-    return gold + peers
+    wanted = [PEERS[name] for name in plan.only_peers or PEERS if plan.peers]
+    for peer in wanted:
+        if not find_spec(peer.package) and (plan.only_peers or peer.name == "fla"):
+            note(f"{peer.name} is not installed. The peers are fla-core, flash-qla and nvidia-cudnn-frontend")
+    return gold + [peer for peer in wanted if find_spec(peer.package)]

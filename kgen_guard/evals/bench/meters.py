@@ -18,7 +18,7 @@ _CYCLES_PER_SECOND = 2e9
 
 
 def called_ms(call: Call) -> float:
-    """The median of device events round each call, with the L2 cache cleared between calls."""
+    """Return the median of device events round each call, with the L2 cache cleared between calls."""
     times: list[float] = []
     while len(times) < _FEWEST_RUNS:
         times += triton.testing.do_bench(call, warmup=10, rep=_MILLISECONDS, return_mode="all")
@@ -26,7 +26,7 @@ def called_ms(call: Call) -> float:
 
 
 def gpu_ms(call: Call) -> float:
-    """The same, but the GPU first spins for long enough that Python has queued all of the call's kernels."""
+    """Return the same, but the GPU first spins for long enough that Python has queued all of the call's kernels."""
     cache = torch.empty(1 << 28, dtype=torch.int8, device="cuda")
     torch.cuda.synchronize()
     begun = time.perf_counter()
@@ -46,7 +46,7 @@ def gpu_ms(call: Call) -> float:
 
 
 def peak_bytes(call: Call) -> int:
-    """The most that the call has allocated at once, its results included."""
+    """Return the most that the call has allocated at once, its results included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
@@ -54,6 +54,6 @@ def peak_bytes(call: Call) -> int:
 
 
 def copy_bandwidth() -> float:
-    """Bytes read plus bytes written a second, in a device-to-device copy too large for the cache."""
+    """Return bytes read plus bytes written a second, in a device-to-device copy too large for the cache."""
     source = torch.randn(1 << 27, device="cuda")
     return 2e3 * source.nbytes / called_ms(partial(torch.empty_like(source).copy_, source))

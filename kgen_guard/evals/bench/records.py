@@ -17,6 +17,11 @@ class Plan(Record):
     decay: float
     """The log-decay is minus this times the size of a standard normal draw, and no less than -20."""
     peers: bool
+    only_peers: tuple[str, ...] = ()
+    packed: bool = False
+    """Whether a shape's B times T tokens are packed into one row, as sequences of uneven lengths."""
+    group: int = 1
+    """Value heads for each query and key head. H counts the value heads."""
 
 
 class Passes(Record):

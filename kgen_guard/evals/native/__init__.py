@@ -1,1 +1,1 @@
-"""`selfcheck --native`: compiles the native backward, and on its own GPUs verifies and times it."""
+"""`selfcheck --native`: compiles the native kernels, and on their own GPUs verifies and times them."""

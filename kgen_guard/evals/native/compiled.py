@@ -1,10 +1,10 @@
-"""Compile what the native backward launches, with its forward and fallback, for a chip that need not be present."""
+"""Compile the native kernels, with the Triton ones that they fall back on, for a chip that need not be present."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial, partialmethod
+from functools import partialmethod
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from kgen_guard.core.chips import Chip
 from kgen_guard.core.text import one_line
 from kgen_guard.evals.native.records import Kernel
 from kgen_guard.reference_kernels import native
-from kgen_guard.reference_kernels.native.launch import native_reverse
+from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.recurrence import passes, tuning
 from kgen_guard.reference_kernels.recurrence.tiles import CHUNK
 from kgen_guard.reference_kernels.variants import MEMBERS, variants_of
@@ -53,12 +53,14 @@ def _launches(chip: Chip, ops: Sequence[str]) -> list[tuple[Specialisation, str]
             inputs = variant.draw(1, (_CHUNKS - 1) * CHUNK.value + 1, heads)
             for segmented, every in _SEGMENTS.items():
                 label = f"{op.removesuffix('_backward')}, {variant.width}, {variant.dtype}{segmented}{many}"
-                reverse = partial(native_reverse, tmem=chip.tmem_columns > 0, every=every)
+                kernels = NativeKernels(chip.tmem_columns > 0, every)
                 with (
                     patch.object(JITFunction, "run", partialmethod(record, op, label)),
                     patch.object(tuning, "capacity", return_value=capacity),
                 ):
-                    passes.backward(*inputs, reverse=reverse)
+                    passes.backward(*inputs, native=kernels)
+                    if variant.dtype == "bfloat16":
+                        passes.forward(*inputs[:6], *inputs[7:9], None, True, kernels)
                     # Segments do not alter these two. In fp16 they work in fp32, partly with older instructions.
                     if op in ops and not segmented and variant.dtype == "bfloat16":
                         passes.forward(*inputs[:6], *inputs[7:9], None, True)

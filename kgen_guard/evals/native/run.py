@@ -1,4 +1,4 @@
-"""Check the native backward, part by part. The results so far are written to disk before each part."""
+"""Check the native kernels, part by part. The results so far are written to disk before each part."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from kgen_guard.evals.native import on_gpu
 from kgen_guard.evals.native.records import NativeCheck
 from kgen_guard.reference_kernels import native_source
 from kgen_guard.reference_kernels.first_use_check import driver_version
-from kgen_guard.reference_kernels.trial import TOLERANCE
+from kgen_guard.reference_kernels.first_use_child import TOLERANCE
 from kgen_guard.reference_kernels.variants import MEMBERS
 from kgen_guard.sandbox import sanitizer
 from kgen_guard.toolchain.versions import library_versions
