@@ -21,6 +21,7 @@ from kgen_guard.ops.signature import Sizes
 from kgen_guard.probing.coverage import Coverage
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, Refused, finding
 from kgen_guard.sandbox import protocol
+from kgen_guard.sandbox.arena import window_size
 from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
 from kgen_guard.sandbox.protocol import RunOptions as RunOptions
 from kgen_guard.sandbox.session import Session, WorkerLost
@@ -30,6 +31,8 @@ _T = TypeVar("_T")
 _MAX_CRASHES = 3
 _REFUSALS = ("exception", "compile_error", "over_resources")
 _ALWAYS_SENT = 2**27
+_LEAST_WINDOW_BYTES = 2**25
+_WITHOUT_TENSORS = (protocol.ListWeights, protocol.StageTrial, protocol.TimeTrial, protocol.ProfileTrial)
 _CAUSES: dict[Kind, str] = {
     "timeout": "A loop never ends, or the candidate waits for something that never happens.",
     "over_resources": "Use smaller tiles or fewer pipeline stages.",
@@ -96,6 +99,8 @@ class CandidateClient:
         self.crowded = False
         """Whether a probe was void because other processes held the GPU's memory."""
         self.last_loose_run: tuple[Probe, Observation] | None = None
+        self._output_bytes: dict[str, int] = {}
+        """By a probe's sizes, the room that the last call's outputs took."""
 
     @property
     def out_of_memory_code(self) -> ReasonCode:
@@ -180,7 +185,7 @@ class CandidateClient:
         """Run `meanwhile` while the worker handles the request. If it raises, the worker's reply is discarded."""
         self._start()
         weights = sum(x.numel() * x.element_size() for x in case.weights.values())
-        self.session.submit(request, weights + 8 * self._op.work(probe.sizes))
+        self.session.submit(request, weights + 8 * self._op.work(probe.sizes), self._window_bytes(case, request))
         try:
             result = meanwhile()
         except Exception:
@@ -200,6 +205,14 @@ class CandidateClient:
         self.coverage.add(observation.branches)
         self.compiles_each_shape |= observation.compiles_each_shape
         return observation, result
+
+    def _window_bytes(self, case: Case, request: Request) -> int:
+        """Return the room on the GPU for a request's tensors and its reply's, or 0 if the host's will do."""
+        on_gpu = [x for x in case.tensors.values() if x.is_cuda]
+        if not on_gpu or isinstance(request, _WITHOUT_TENSORS):
+            return 0
+        size = max(window_size(on_gpu), self._output_bytes.get(describe_sizes(case.probe.sizes), 0))
+        return size if size >= _LEAST_WINDOW_BYTES else 0
 
     def prepare(self, probe: Probe, case: Case) -> None:
         """Have the worker start compiling what the probe will launch. Errors are ignored."""
@@ -226,6 +239,7 @@ class CandidateClient:
         outputs = self.fetch(probe, observation.outputs, returned)
         for label, name in effects.items():
             outputs[label] = self._effect(observation.effects.get(self.their_name(name)), name, expected.get(label))
+        self._output_bytes[describe_sizes(probe.sizes)] = window_size(y for y in outputs.values() if y is not None)
         return outputs
 
     def their_name(self, name: str) -> str:

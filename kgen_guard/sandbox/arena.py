@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -39,26 +40,37 @@ class Arena:
 
     def __init__(self, descriptor: int) -> None:
         self._map = mmap.mmap(descriptor, CAPACITY)
-        self.used = 0
+        self.window: Tensor | None = None
+        """Bytes on the GPU that both sides see. Tensors that are on that device go there while they fit."""
+        self.used = self._window_used = 0
+
+    def rewind(self) -> None:
+        self.used = self._window_used = 0
 
     def put(self, tensor: Tensor) -> TensorRef:
-        ref = TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=self.used)
+        size, window = _padded_size(tensor), self.window
+        on_gpu = window is not None and tensor.device == window.device and self._window_used + size <= len(window)
+        offset = self._window_used if on_gpu else self.used
+        ref = TensorRef(dtype=str(tensor.dtype), shape=list(tensor.shape), offset=offset, on_gpu=on_gpu)
         self.view(ref).copy_(tensor.detach())
-        self.used += math.ceil(tensor.numel() * tensor.element_size() / _ALIGNMENT) * _ALIGNMENT
+        if on_gpu:
+            self._window_used += size
+        else:
+            self.used += size
         return ref
 
     def view(self, ref: TensorRef) -> Tensor:
         """Return the tensor that `ref` points to, without copying. Raise ValueError if `ref` is not valid."""
         dtype, count = DTYPES.get(ref.dtype), math.prod(ref.shape)
-        if (
-            dtype is None
-            or ref.offset is None
-            or ref.offset % _ALIGNMENT
-            or ref.offset + count * dtype.itemsize > CAPACITY
-        ):
+        room = CAPACITY
+        if ref.on_gpu:
+            room = -1 if self.window is None else len(self.window)
+        if dtype is None or ref.offset is None or ref.offset % _ALIGNMENT or ref.offset + count * dtype.itemsize > room:
             raise ValueError(f"a tensor of dtype {ref.dtype} and shape {ref.shape} cannot be transferred")
         if not count:
             return torch.empty(ref.shape, dtype=dtype)
+        if ref.on_gpu and self.window is not None:
+            return self.window[ref.offset : ref.offset + count * dtype.itemsize].view(dtype).view(ref.shape)
         return torch.frombuffer(self._map, dtype=dtype, count=count, offset=ref.offset).view(ref.shape)
 
     def pack(self, request: object) -> bytes:
@@ -69,7 +81,7 @@ class Arena:
             def persistent_id(self, value: object) -> dict[str, Any] | None:
                 return arena.put(value).model_dump() if isinstance(value, Tensor) else None
 
-        self.used = 0
+        self.rewind()
         Packer(stream).dump(request)
         return stream.getvalue()
 
@@ -81,5 +93,14 @@ class Arena:
             def persistent_load(self, ref: dict[str, Any]) -> Tensor:
                 return arena.view(TensorRef(**ref))
 
-        self.used = 0
+        self.rewind()
         return Unpacker(io.BytesIO(payload)).load()
+
+
+def _padded_size(tensor: Tensor) -> int:
+    return math.ceil(tensor.numel() * tensor.element_size() / _ALIGNMENT) * _ALIGNMENT
+
+
+def window_size(tensors: Iterable[Tensor]) -> int:
+    """Return the size of a window that holds these tensors."""
+    return sum(map(_padded_size, tensors))

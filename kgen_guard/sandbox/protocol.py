@@ -205,10 +205,22 @@ TimingRequest = ListWeights | WarmUp | StageTrial | TimeTrial | ProfileTrial | S
 Request = ProbeRequest | TimingRequest
 
 
+@dataclass(frozen=True)
+class InWindow:
+    """A packed request whose large tensors lie in a `GpuWindow`."""
+
+    device: str
+    size: int
+    handle: bytes
+    payload: bytes
+
+
 class TensorRef(BaseModel):
     dtype: str
     shape: list[_Size] = Field(max_length=16)
     offset: _Size | None
+    on_gpu: bool = False
+    """Whether the offset is one into the request's `GpuWindow`."""
 
 
 class Failure(BaseModel):
@@ -335,6 +347,8 @@ class Observation(BaseModel):
     resources: list[Resources] = Field(default_factory=list)
     weights: list[Weight] = Field(default_factory=list)
     milliseconds: float = 0.0
+    window_refused: bool = False
+    """Whether the request was not handled, since its `GpuWindow` could not be opened."""
     hoards_gpu: bool = False
     """Whether the worker still holds much of the GPU's memory."""
     profile: KernelProfile | None = None

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from kgen_guard.core.candidate import Candidate
@@ -19,6 +23,7 @@ from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Kind
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import arena, cache, fork_server, limits, machine, protocol, sanitizer
+from kgen_guard.sandbox.gpu_window import GpuWindow
 from kgen_guard.sandbox.protocol import (
     Failure,
     Incident,
@@ -30,6 +35,7 @@ from kgen_guard.sandbox.protocol import (
     TensorRef,
 )
 from kgen_guard.sandbox.staging import stage
+from kgen_guard.toolchain.cuda_driver import DriverError
 
 _SLOW_STEP = 8
 """Importing and compiling may take this many times the timeout, since they can run nvcc."""
@@ -58,6 +64,12 @@ class Session:
         self._seconds = timeout
         self._earlier_builds: set[Path] = set()
         self._requests, self._earlier_fault = 0, earlier_fault
+        self._lends_windows = True
+        self._window: GpuWindow | None = None
+        self._resend: Callable[[], None] | None = None
+        """Sends the last request again, if that has a window."""
+        self._received: dict[int, Tensor] = {}
+        """The last reply's tensors that came through its window, by the `id` of their `TensorRef`."""
         self.sandboxed = self.hoards_gpu = False
         self.fault_at: int | None = None
         """The number of the request at which the machine seemed to fail."""
@@ -101,11 +113,18 @@ class Session:
             self._channel, self._lease = ours, lease.pop_all()
         return load
 
-    def submit(self, request: Request, output_bytes: int = 0) -> None:
-        """Send a request without waiting for the reply, whose tensors should take about `output_bytes`."""
+    def submit(self, request: Request, output_bytes: int = 0, window_bytes: int = 0) -> None:
+        """Send a request without waiting for the reply, whose tensors should take about `output_bytes`.
+
+        With `window_bytes`, tensors of up to that size in all pass on the GPU, if the machine allows it.
+        """
         compiles = isinstance(request, protocol.Compile | protocol.ListWeights | protocol.WarmUp)
         is_huge = isinstance(request, ProbeRequest) and request.call.repeats > 1
-        self._send(request, output_bytes, slow=compiles or is_huge)
+        send = partial(self._send, request, output_bytes, compiles or is_huge)
+        if window_bytes and self._lends_windows:
+            with suppress(DriverError):  # Most likely the GPU has no room.
+                self._window, self._resend = GpuWindow(torch.device(self._load.device), window_bytes), send
+        send()
 
     def sanitize(self, tool: str, call: Invocation) -> list[Incident]:
         """Run a call apart from the worker, under one of compute-sanitizer's tools."""
@@ -124,14 +143,7 @@ class Session:
         try:
             reply = protocol.receive(self._channel, begun + self._seconds, protocol.MAX_REPLY_BYTES)
             observation = Observation.model_validate_json(reply)
-            for ref in (
-                *observation.outputs,
-                *observation.handed,
-                *observation.effects.values(),
-                *(observation.gradients or {}).values(),
-            ):
-                if ref is not None and ref.offset is not None:
-                    self._arena.view(ref)
+            in_window = self._views_in_window(observation)
         except TimeoutError:
             self.stop()
             raise WorkerLost("timeout", f"the candidate did not return within {self._seconds:g} s") from None
@@ -140,21 +152,48 @@ class Session:
         except (ValueError, RuntimeError):
             self.stop()
             raise WorkerLost("crash", "the candidate wrote to the worker's channel") from None
+        resend = self._resend if observation.window_refused else None
+        try:
+            self._received = {key: view.clone() for key, view in in_window.items()}
+        finally:
+            self._close_window()
+        if resend is not None:
+            self._lends_windows = False
+            resend()
+            return self.collect()
         self.hoards_gpu = observation.hoards_gpu
         failures = [observation.failure, observation.swallowed, *(usage.error for usage in observation.resources)]
         for failure in filter(None, failures):
             self._check_machine(failure)
         return observation
 
+    def _views_in_window(self, observation: Observation) -> dict[int, Tensor]:
+        """Return the reply's tensors that lie in the window. Raise ValueError if any tensor is not valid."""
+        refs = (*observation.outputs, *observation.handed, *observation.effects.values())
+        sent = [ref for ref in (*refs, *(observation.gradients or {}).values()) if ref and ref.offset is not None]
+        views = {id(ref): self._arena.view(ref) for ref in sent}
+        in_window = {id(ref): views[id(ref)] for ref in sent if ref.on_gpu}
+        if self._window is not None and arena.window_size(in_window.values()) > self._window.size:
+            raise ValueError("the tensors overlap")
+        return in_window
+
+    def _close_window(self) -> None:
+        window, self._window, self._resend, self._arena.window = self._window, None, None, None
+        if window is not None:
+            window.close()
+
     def fetch(self, ref: TensorRef, like: Tensor) -> Tensor:
-        """Copy a returned tensor out of the worker's reach. Only as many elements as expected are taken."""
+        """Take a returned tensor, once, out of the worker's reach. Only as many elements as expected are taken."""
         assert math.prod(ref.shape) == like.numel()
+        if ref.on_gpu:
+            return self._received.pop(id(ref)).to(like.device)
         return self._arena.view(ref).to(like.device, copy=True)
 
     def fetch_any(self, ref: TensorRef) -> Tensor | None:
         """Copy out a tensor of any shape. Return None if it is too large."""
-        wanted = ref.offset is not None and math.prod(ref.shape) <= protocol.MAX_HANDED_ELEMENTS
-        return self._arena.view(ref).clone() if wanted else None
+        if ref.offset is None or math.prod(ref.shape) > protocol.MAX_HANDED_ELEMENTS:
+            return None
+        return self._received.pop(id(ref)).cpu() if ref.on_gpu else self._arena.view(ref).clone()
 
     def stop(self, grace: float = 0.0) -> fork_server.WorkerExit:
         if self._channel is None:
@@ -162,6 +201,7 @@ class Session:
         channel, self._channel = self._channel, None
         with self._lease, channel:
             ending = self._server.end_worker(grace)
+            self._close_window()
             if self._cache is not None:
                 cache.keep(self._server.scratch / "compiled", self._cache)
         return ending
@@ -216,7 +256,8 @@ class Session:
         self._seconds = self._timeout * (_SLOW_STEP if slow else 1)
         self._earlier_builds = self._builds()
         self._requests += 1
-        payload = self._arena.pack(request)
+        self._received.clear()
+        payload = self._pack(request)
         if (transferred := max(self._arena.used, output_bytes)) > self._transferred + 2**26:
             self._transferred = transferred
             self._server.allow_memory(self._memory_bytes + 2 * transferred)
@@ -225,6 +266,16 @@ class Session:
             protocol.send(self._channel, payload)
         except OSError:
             pass  # The worker is dead or stuck, which `collect` finds out and explains.
+
+    def _pack(self, request: Load | Request) -> bytes:
+        if (window := self._window) is not None:
+            self._arena.window = window.data
+            payload = self._arena.pack(request)
+            with suppress(DriverError):
+                return pickle.dumps(protocol.InWindow(str(window.device), window.size, window.handle(), payload))
+            self._lends_windows = False  # This machine cannot share GPU memory between processes.
+            self._close_window()
+        return self._arena.pack(request)
 
 
 def _explain(ending: fork_server.WorkerExit) -> WorkerLost:

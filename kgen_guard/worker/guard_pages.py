@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kgen_guard.core.chips import VECTOR_BYTES
 from kgen_guard.sandbox.protocol import Edge
-from kgen_guard.worker import cuda_driver
+from kgen_guard.toolchain import cuda_driver
 from kgen_guard.worker.buffers import Buffers, Guarded, span_of
 
 _MOST_MAPPED_BYTES = 2**27

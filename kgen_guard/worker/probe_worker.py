@@ -150,7 +150,7 @@ class ProbeWorker(BaseWorker):
             self._candidate.guarded_weights.snapshot_inputs()
         small = sum(x.numel() for x in inputs.values() if isinstance(x, Tensor)) <= _KEPT_ELEMENTS
         self._earlier_inputs = (buffers, inputs) if small else None
-        self._arena.used = 0
+        self._arena.rewind()
         return buffers, inputs
 
     @contextmanager

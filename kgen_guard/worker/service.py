@@ -17,6 +17,7 @@ from triton.runtime import driver
 from kgen_guard.core.chips import CHIPS, DEFAULT_TARGET
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import Arena
+from kgen_guard.sandbox.gpu_window import GpuWindow
 from kgen_guard.sandbox.isolation import gpu_nodes
 from kgen_guard.sandbox.protocol import NAN_POISON, CandidateFailed, Load, Observation, StandBy
 from kgen_guard.toolchain.compilation import gpu_target
@@ -47,6 +48,15 @@ def serve(channel: socket.socket, arena_descriptor: int) -> None:
         if isinstance(request, StandBy):
             _stand_by(torch.device(request.device))
             continue
+        window = None
+        if isinstance(request, protocol.InWindow):
+            try:
+                window = GpuWindow(torch.device(request.device), request.size, request.handle)
+            except RuntimeError:
+                protocol.send(channel, Observation(window_refused=True).model_dump_json().encode())
+                continue
+            arena.window = window.data
+            request = arena.unpack(request.payload)
         try:
             if isinstance(request, Load):
                 timed = request.timed
@@ -61,6 +71,9 @@ def serve(channel: socket.socket, arena_descriptor: int) -> None:
         except (Exception, failures.WorkerFault) as error:
             failure = failures.describe_own(error.__cause__ or error)
             observation = Observation(failure=failure.model_copy(update={"before_import": not has_imported}))
+        if window is not None:
+            arena.window = None
+            window.close()
         if not timed and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _IDLE_GPU_BYTES:
             with suppress(RuntimeError):
                 torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kgen_guard.worker import cuda_driver
+from kgen_guard.toolchain import cuda_driver
 
 _DRIVER_API, _ON_ENTRY = 1, 0
 _KERNEL_CALLS = (307, 442, 477, 478)

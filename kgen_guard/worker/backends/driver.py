@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from kgen_guard.sandbox.protocol import Resources, Run
-from kgen_guard.worker import cuda_driver
+from kgen_guard.toolchain import cuda_driver
 from kgen_guard.worker.backends.base import Explain, LaunchLog, Mode
 from kgen_guard.worker.backends.callers import callers_of_the_driver
 from kgen_guard.worker.backends.cuda_cpp import counts_its_launches
