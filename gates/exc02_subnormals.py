@@ -20,7 +20,8 @@ _FLUSHED_SHARE = 0.25
 class Subnormals(Gate):
     """Subnormal inputs, and fp16 results in the subnormal range, where the true result is clearly not zero.
     A kernel that loses tiny normal inputs just the same, as tanh through sigmoid does, is not flushing.
-    What Triton's default build of libdevice flushes is noted, and not held against the kernel.
+    What Triton's default build of libdevice flushes is noted, and not held against the kernel. So is what CuPy's
+    compiler flushes.
     """
 
     id = "EXC-02"
@@ -47,6 +48,8 @@ class Subnormals(Gate):
         found = _flushed(context, probe, smallest_normal)
         if found and probe.pattern == "subnormal" and _flushed(context, probe.but(pattern="tiny"), 2.0**-7):
             yield Note("tiny normal inputs are absorbed as well, which is rounding and not flushing")
+        elif found and probe.dtype != "fp16" and context.client.from_cupy:  # The flag leaves fp16 alone.
+            yield Note("fp32 subnormals are flushed, since CuPy compiles every kernel with -ftz=true")
         elif found and not _flushed(context, probe, smallest_normal, keep_subnormals=True):
             yield Note("libdevice flushes fp32 subnormals, as Triton has it do unless enable_reflect_ftz=False")
         elif found:

@@ -95,6 +95,8 @@ class CandidateClient:
         """How often the worker was lost to a guard page. Those crashes are asked for, so they are counted apart."""
         self.compiles_each_shape = False
         """Whether the candidate's language makes every new size cost a compilation of seconds."""
+        self.from_cupy = False
+        """Whether CuPy has launched a kernel of the candidate's."""
         self.coverage = Coverage()
         self.crowded = False
         """Whether a probe was void because other processes held the GPU's memory."""
@@ -204,6 +206,7 @@ class CandidateClient:
             raise self._error_for(observation.failure, probe)
         self.coverage.add(observation.branches)
         self.compiles_each_shape |= observation.compiles_each_shape
+        self.from_cupy |= observation.from_cupy
         return observation, result
 
     def _window_bytes(self, case: Case, request: Request) -> int:

@@ -338,6 +338,8 @@ class Observation(BaseModel):
     """Whether a launch was made that should have been skipped, since this machine cannot skip it."""
     compiles_each_shape: bool = False
     """Whether its kernels are written in a language that compiles anew for every shape."""
+    from_cupy: bool = False
+    """Whether CuPy has launched a kernel of the candidate's."""
     vector_read: str | None = None
     """An emulated load past a tensor's end that stays inside its last aligned vector, where no GPU faults."""
     replays_graph: bool = False

@@ -44,7 +44,8 @@ def cannot_run(error: BaseException, emulated: bool) -> Failure | None:
     if missing is not None:
         message = f"the kernel needs {language}, but `import {missing}` fails here"
         return Failure(kind="missing_compiler", message=message)
-    if language is not None and (isinstance(error, ImportError) or _is_from_its_import(error)):
+    lacks_a_program = language == "cuTile" and isinstance(error, FileNotFoundError) and "tileiras" in str(error)
+    if language is not None and (isinstance(error, ImportError) or _is_from_its_import(error) or lacks_a_program):
         return Failure(kind="missing_compiler", message=f"{language} does not work as installed here: {error}"[:400])
     return None
 

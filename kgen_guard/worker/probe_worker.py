@@ -199,6 +199,7 @@ class ProbeWorker(BaseWorker):
             branches=self._candidate.branches.seen,
             ran_unsuppressed=self._log.ran_unsuppressed,
             compiles_each_shape=self._generates_kernels,
+            from_cupy=self._log.from_cupy,
             vector_read=next(iter(self._emulator.vector_reads.values()), None) if self._emulator else None,
             replays_graph=self._log.graph_replays > 0,
             tf32=self._log.tf32 or watch.tf32,

@@ -48,8 +48,17 @@ def check(language, fault, problem, device, **options):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("language", KERNELS)
 def test_on_a_gpu(language, fault, problem):
-    flushes_subnormals = PACKAGES.get(language) == "cupy"
-    check(language, fault, problem, "cuda", waive=["EXC-02"] if flushes_subnormals else [])
+    check(language, fault, problem, "cuda")
+
+
+@pytest.mark.gpu
+def test_flushed_subnormals_are_excused_only_where_the_compiler_gives_no_choice(problem):
+    pytest.importorskip("cupy")
+    options = {"device": "cuda", "waive": all_but("EXC-02"), "fuzz": 0}
+    report = verify(candidate("CuPy"), problem, **options)
+    assert report.passed and any("-ftz=true" in note for note in report.gate("EXC-02").notes)
+    cut_off = edited(candidate("a Triton launcher"), ("x * w + x)", "tl.where(tl.abs(x) < 1.2e-38, 0, x * w + x))"))
+    assert kinds(verify("import cupy\n" + cut_off, problem, **options), "EXC-02") == {"flushed_subnormal"}
 
 
 @pytest.mark.slow
@@ -123,6 +132,15 @@ def test_a_compiler_that_fails_while_it_is_imported_is_the_machines_fault():
 
     assert failure_of("int.row_stack").kind == "missing_compiler"
     assert failure_of("def compile_kernel(): int.row_stack") is None
+
+
+def test_cutile_without_its_assembler_is_the_machines_fault():
+    compiler = {"__name__": "cuda.tile._compile"}
+    exec("def find(): raise FileNotFoundError(\"'tileiras' compiler not found\")", compiler)
+    with pytest.raises(FileNotFoundError) as raised:
+        compiler["find"]()
+    failure = compilers.cannot_run(raised.value, emulated=False)
+    assert failure.kind == "missing_compiler" and "tileiras" in failure.message
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ class LaunchLog:
         self.ran_unsuppressed = False
         self.is_generated = False
         """Whether a kernel came from a compiler other than Triton's own `jit` or nvcc."""
+        self.from_cupy = False
         self.swallowed: Exception | None = None
         self.handed: deque[torch.Tensor] = deque(maxlen=8 * MAX_HANDED)
         self.tf32: str | None = None

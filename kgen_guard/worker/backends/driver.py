@@ -51,6 +51,7 @@ class DriverBackend:
         self._captured: set[str] = set()
         self._can_suppress: bool | None = None
         self._has_launched = False
+        self._from_cupy = False
         self._trial: list[Origin] | None = None
         self._interceptor = Interceptor(self._on_kernel, self._on_graph)
         if self._try_on_torch()[0] != ["torch"]:
@@ -67,6 +68,7 @@ class DriverBackend:
 
     def finish(self) -> None:
         self._interceptor.enable(False)
+        self._log.from_cupy = self._from_cupy
         for name in self._captured if self._log.graph_replays else ():
             self._count(name, self._log.graph_replays)
 
@@ -78,7 +80,8 @@ class DriverBackend:
     def _on_kernel(self, launch: KernelLaunch) -> bool:
         if self._triton.is_launching:
             return False
-        origin = origin_of(launch.name, callers_of_the_driver())
+        callers = callers_of_the_driver()
+        origin = origin_of(launch.name, callers)
         if self._trial is not None:
             self._trial.append(origin)
             return self._interceptor.can_replace
@@ -87,6 +90,7 @@ class DriverBackend:
         if origin != "candidate":
             return False
         self._has_launched = True
+        self._from_cupy |= any("/cupy_backends/" in path for path in callers)
         if launch.is_captured():
             self._captured.add(launch.name)
         self._count(launch.name)
