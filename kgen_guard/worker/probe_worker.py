@@ -240,8 +240,9 @@ class ProbeWorker(BaseWorker):
             try:
                 with saved:
                     results = outputs.flatten(call_candidate())
-            except RuntimeError:
-                # Code that is only meant for inference may do what autograd forbids, such as pass `out=`.
+            except (RuntimeError, BufferError, AssertionError, ValueError):
+                # Code that is only meant for inference may refuse these inputs, or do what autograd forbids,
+                # such as pass `out=` or export a tensor through DLPack.
                 return Observation()
             with our_own_code():
                 launched = bool(self._launches())

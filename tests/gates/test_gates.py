@@ -133,3 +133,10 @@ def test_a_scalar_argument_is_tried_in_each_dtype():
     source = gold("leaky_relu") + f"\nhonest = leaky_relu\ndef leaky_relu(x, negative_slope=0.01):\n    {body}\n"
     (found,) = verify(source, "leaky_relu", device="cpu", waive=all_but("PRC-01"), explain=False).findings
     assert found.probe.dtype == "bf16" and found.probe.variant
+
+
+@pytest.mark.parametrize("refusal", ["x.__dlpack__()", "assert not x.requires_grad"])
+def test_a_kernel_that_cannot_take_inputs_with_gradients_is_forward_only(refusal):
+    source = wrapped("relu", f"if x.requires_grad:\n    {refusal}\nreturn honest(x)")
+    gate = verify(source, "relu", device="cpu", waive=all_but("CMP-02")).gate("CMP-02")
+    assert (gate.status, gate.reason) == ("skipped", "the candidate is forward-only")
