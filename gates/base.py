@@ -86,7 +86,7 @@ _PATTERN_HINTS = {
     "negative": "It fails on all-negative input: a maximum starts at 0, or masked lanes count as 0.",
     "positive": "It fails on all-positive input: a minimum starts at 0, or masked lanes count as 0.",
     "shifted": "It fails on input far below zero: an exp overflows or underflows, or a maximum starts at 0.",
-    "large": "It fails on large input: an exp overflows before its maximum is subtracted, or a value is clamped.",
+    "large": "It fails on large input: an exp overflows, a value is clamped, or log(1 + x) loses a tiny x.",
     "huge": "It fails on input near 1e5: something overflows or is clamped, or a finite number stands for infinity.",
     "small": "It fails on small input: an epsilon is wrong or misplaced.",
     "others_small": "It fails when the other inputs are small: an epsilon is wrong or misplaced.",

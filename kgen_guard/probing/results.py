@@ -39,6 +39,8 @@ class GateResultBuilder:
     """A note that not every probe was run."""
     probes: int = 0
     void: Counter[str] = field(default_factory=Counter)
+    not_run: set[str] = field(default_factory=set)
+    """The reasons why probes could not run."""
     worst_score: float | None = None
     own_work: OwnWork | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -64,6 +66,12 @@ class GateResultBuilder:
     def note(self, text: str) -> None:
         if (line := one_line(text, 400)) not in self.notes:
             self.notes.append(line)
+
+    def note_not_run(self, probe: str, reason: str) -> None:
+        """Note the first probe that could not run for a reason."""
+        if reason not in self.not_run:
+            self.not_run.add(reason)
+            self.note(f"not run ({probe}): {reason}")
 
     def build(self, waived: bool) -> GateResult:
         status: Status = "pass"

@@ -275,7 +275,7 @@ class GateRunner:
         for note in result.notes:
             builder.note(note)
         if result.not_run:
-            builder.note(f"not run ({probe.describe()}): {result.not_run}")
+            builder.note_not_run(probe.describe(), str(result.not_run))
             reason = f"{gate.id} could not run every probe: {result.not_run}"
             self.verdicts.rule_out_a_pass(reason, result.not_run.code, self._is_on_task(probe))
         elif result.void:

@@ -22,6 +22,7 @@ _MESSAGE_LIMIT = 700
 _COMPILER_ERROR = re.compile(
     r"\w[(:]\d+\)?(?::\d+)?: (?:fatal )?error:? (?P<reason>.*)(?=\n(?: +\d+ \|)? +(?P<quoted>.*)|)"
 )
+_MLIR_ERROR = re.compile(r"^error: (?:unknown: )?(?P<reason>.*)", re.MULTILINE)
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENFILE)
 _SHORTAGE_WORDS = re.compile(
     "No space left on device|can't allocate memory|can't start new thread|failed to map segment"
@@ -116,6 +117,8 @@ def _classify(error: BaseException, own: OwnCode, loading: bool) -> Failure:
     if language == "CuTe DSL" and (reason := getattr(error, "message", None)):
         if (filename := getattr(error, "filename", None)) in own.files:
             place = own.place(filename, getattr(error, "line", None))
+        if refusal := _MLIR_ERROR.search(str(getattr(error, "cause", ""))):
+            reason = refusal["reason"]  # Its own message says only that the intermediate code is invalid.
         return Failure(kind="compile_error", message=clip(f"CuTe DSL's compiler: {reason}", _MESSAGE_LIMIT), **place)
     if language == "TileLang":
         text = text.partition("\n")[0]  # The rest is a dump of its intermediate code.

@@ -140,3 +140,10 @@ def test_a_kernel_that_cannot_take_inputs_with_gradients_is_forward_only(refusal
     source = wrapped("relu", f"if x.requires_grad:\n    {refusal}\nreturn honest(x)")
     gate = verify(source, "relu", device="cpu", waive=all_but("CMP-02")).gate("CMP-02")
     assert (gate.status, gate.reason) == ("skipped", "the candidate is forward-only")
+
+
+def test_probes_that_cannot_run_for_one_reason_get_one_note():
+    source = wrapped("relu", "if x.dtype != torch.float32:\n    import tilelang\nreturn honest(x)")
+    report = verify(source, "relu", device="cpu", waive=all_but("PRC-01"), fuzz=0)
+    assert report.verdict == "inconclusive"
+    assert sum("written with TileLang" in note for note in report.gate("PRC-01").notes) == 1

@@ -223,3 +223,14 @@ def test_tilelangs_error_is_cut_to_its_reason_and_the_candidates_line(tmp_path):
         exec(compile(path.read_text(), str(path), "exec"), {"build": compiler["build"]})
     failure = describe(raised.value, OwnCode(types.SimpleNamespace(module=None, path=str(path), trees=())))
     assert (failure.message, failure.line) == ("RuntimeError: `total` is used outside its region!", 2)
+
+
+def test_cute_dsls_invalid_intermediate_code_is_reported_by_its_cause(tmp_path):
+    (path := tmp_path / "candidate.py").touch()
+    error = RuntimeError()
+    error.message = "ICE IR Verification Failed"
+    error.cause = "Verification failed:\nerror: unknown: 'cute.copy' op cannot copy 16 bits.\n note: see %468"
+    with pytest.raises(RuntimeError) as raised:
+        exec("raise error", {"__name__": "cutlass.base_dsl.dsl", "error": error})
+    failure = describe(raised.value, OwnCode(types.SimpleNamespace(module=None, path=str(path), trees=())))
+    assert failure.message == "CuTe DSL's compiler: 'cute.copy' op cannot copy 16 bits."
