@@ -71,11 +71,15 @@ def gpu(monkeypatch):
         cheating = {"suspect": "wrong when timed", "findings": [finding("integrity", message="wrong when timed")]}
         return timing.model_copy(update=cheating if "cheat" in source else {})
 
+    def with_other_baselines(timing, *_):
+        return timing.model_copy(update={"other_baselines": {"the PyTorch reference": 77.0}})
+
     monkeypatch.setattr(
         "kgen_guard.verifier.options._machine",
         lambda *_: {"device": "cuda:0", "hardware": "Made-up GPU", "target": "sm_90"},
     )
     monkeypatch.setattr("kgen_guard.verifier.timing.time_against_baseline", time_against_baseline)
+    monkeypatch.setattr("kgen_guard.verifier.timing.with_other_baselines", with_other_baselines)
 
 
 def run(model, **options):
