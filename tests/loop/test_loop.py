@@ -222,6 +222,7 @@ def test_speed_rounds_keep_the_fastest_verified_kernel(gpu):
     assert "Made-up GPU" in author.prompts[0] and "takes 8 ms, where gold takes 2 ms" in author.prompts[1]
     assert "'8 ms'" in author.prompts[2] and "fault in CMP-03" in author.prompts[2]
     assert "takes 4 ms" in author.prompts[4] and "no faster: 6 ms" in author.prompts[4]
+    assert all("77 ms" in prompt for prompt in author.prompts[1:])
 
 
 def test_a_kernel_that_is_wrong_only_while_it_is_timed_fails_and_is_repaired(gpu):
