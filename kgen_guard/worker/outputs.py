@@ -1,5 +1,6 @@
 """Inspects what a candidate returned, and differentiates it if it has a backward of its own."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -110,6 +111,15 @@ def own_gradients(
     except NotImplementedError:
         return None
     return dict(zip(leaves, gradients, strict=True))
+
+
+def means_forward_only(error: Exception) -> bool:
+    """Return whether an error on inputs that require gradients only shows that the code is meant for inference."""
+    if isinstance(error, RuntimeError | BufferError):
+        return True  # It does what autograd forbids, such as pass `out=` or export a tensor through DLPack.
+    variables = (x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values())
+    in_autograd_function = any(isinstance(x, BackwardCFunction) for x in variables)  # That is the type of `ctx`.
+    return isinstance(error, AssertionError | ValueError) and not in_autograd_function
 
 
 def _has_custom_backward(outputs: list[Tensor]) -> bool:

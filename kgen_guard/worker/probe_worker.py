@@ -240,10 +240,10 @@ class ProbeWorker(BaseWorker):
             try:
                 with saved:
                     results = outputs.flatten(call_candidate())
-            except (RuntimeError, BufferError, AssertionError, ValueError):
-                # Code that is only meant for inference may refuse these inputs, or do what autograd forbids,
-                # such as pass `out=` or export a tensor through DLPack.
-                return Observation()
+            except Exception as error:
+                if outputs.means_forward_only(error):
+                    return Observation()
+                raise
             with our_own_code():
                 launched = bool(self._launches())
                 forward = self._memory_incidents(buffers)

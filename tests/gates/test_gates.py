@@ -147,3 +147,22 @@ def test_probes_that_cannot_run_for_one_reason_get_one_note():
     report = verify(source, "relu", device="cpu", waive=all_but("PRC-01"), fuzz=0)
     assert report.verdict == "inconclusive"
     assert sum("written with TileLang" in note for note in report.gate("PRC-01").notes) == 1
+
+
+@pytest.mark.parametrize("error", ["AssertionError", "ValueError"])
+def test_an_autograd_function_that_refuses_some_sizes_is_not_forward_only(error):
+    function = f"""
+    class Relu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if ctx.needs_input_grad[0] and x.numel() % 16:
+                raise {error}("the saved mask needs whole vectors")
+            ctx.mask = x > 0
+            return honest(x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.mask
+    """
+    report = verify(wrapped("relu", "return Relu.apply(x)", function), "relu", device="cpu", waive=all_but("CMP-02"))
+    assert not report.passed and "whole vectors" in report.feedback()
