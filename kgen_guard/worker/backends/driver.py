@@ -52,6 +52,7 @@ class DriverBackend:
         self._can_suppress: bool | None = None
         self._has_launched = False
         self._from_cupy = False
+        """Whether CuPy has launched a kernel in any call so far. A graph's replay would not show that again."""
         self._trial: list[Origin] | None = None
         self._interceptor = Interceptor(self._on_kernel, self._on_graph)
         if self._try_on_torch()[0] != ["torch"]:
