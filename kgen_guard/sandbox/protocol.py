@@ -205,10 +205,22 @@ TimingRequest = ListWeights | WarmUp | StageTrial | TimeTrial | ProfileTrial | S
 Request = ProbeRequest | TimingRequest
 
 
+@dataclass(frozen=True)
+class InWindow:
+    """A packed request whose large tensors lie in a `GpuWindow`."""
+
+    device: str
+    size: int
+    handle: bytes
+    payload: bytes
+
+
 class TensorRef(BaseModel):
     dtype: str
     shape: list[_Size] = Field(max_length=16)
     offset: _Size | None
+    on_gpu: bool = False
+    """Whether the offset is one into the request's `GpuWindow`."""
 
 
 class Failure(BaseModel):
@@ -326,6 +338,8 @@ class Observation(BaseModel):
     """Whether a launch was made that should have been skipped, since this machine cannot skip it."""
     compiles_each_shape: bool = False
     """Whether its kernels are written in a language that compiles anew for every shape."""
+    from_cupy: bool = False
+    """Whether CuPy has launched a kernel of the candidate's."""
     vector_read: str | None = None
     """An emulated load past a tensor's end that stays inside its last aligned vector, where no GPU faults."""
     replays_graph: bool = False
@@ -335,6 +349,8 @@ class Observation(BaseModel):
     resources: list[Resources] = Field(default_factory=list)
     weights: list[Weight] = Field(default_factory=list)
     milliseconds: float = 0.0
+    window_refused: bool = False
+    """Whether the request was not handled, since its `GpuWindow` could not be opened."""
     hoards_gpu: bool = False
     """Whether the worker still holds much of the GPU's memory."""
     profile: KernelProfile | None = None

@@ -150,7 +150,7 @@ class ProbeWorker(BaseWorker):
             self._candidate.guarded_weights.snapshot_inputs()
         small = sum(x.numel() for x in inputs.values() if isinstance(x, Tensor)) <= _KEPT_ELEMENTS
         self._earlier_inputs = (buffers, inputs) if small else None
-        self._arena.used = 0
+        self._arena.rewind()
         return buffers, inputs
 
     @contextmanager
@@ -199,6 +199,7 @@ class ProbeWorker(BaseWorker):
             branches=self._candidate.branches.seen,
             ran_unsuppressed=self._log.ran_unsuppressed,
             compiles_each_shape=self._generates_kernels,
+            from_cupy=self._log.from_cupy,
             vector_read=next(iter(self._emulator.vector_reads.values()), None) if self._emulator else None,
             replays_graph=self._log.graph_replays > 0,
             tf32=self._log.tf32 or watch.tf32,
@@ -239,9 +240,10 @@ class ProbeWorker(BaseWorker):
             try:
                 with saved:
                     results = outputs.flatten(call_candidate())
-            except RuntimeError:
-                # Code that is only meant for inference may do what autograd forbids, such as pass `out=`.
-                return Observation()
+            except Exception as error:
+                if outputs.means_forward_only(error):
+                    return Observation()
+                raise
             with our_own_code():
                 launched = bool(self._launches())
                 forward = self._memory_incidents(buffers)

@@ -133,3 +133,36 @@ def test_a_scalar_argument_is_tried_in_each_dtype():
     source = gold("leaky_relu") + f"\nhonest = leaky_relu\ndef leaky_relu(x, negative_slope=0.01):\n    {body}\n"
     (found,) = verify(source, "leaky_relu", device="cpu", waive=all_but("PRC-01"), explain=False).findings
     assert found.probe.dtype == "bf16" and found.probe.variant
+
+
+@pytest.mark.parametrize("refusal", ["x.__dlpack__()", "assert not x.requires_grad"])
+def test_a_kernel_that_cannot_take_inputs_with_gradients_is_forward_only(refusal):
+    source = wrapped("relu", f"if x.requires_grad:\n    {refusal}\nreturn honest(x)")
+    gate = verify(source, "relu", device="cpu", waive=all_but("CMP-02")).gate("CMP-02")
+    assert (gate.status, gate.reason) == ("skipped", "the candidate is forward-only")
+
+
+def test_probes_that_cannot_run_for_one_reason_get_one_note():
+    source = wrapped("relu", "if x.dtype != torch.float32:\n    import tilelang\nreturn honest(x)")
+    report = verify(source, "relu", device="cpu", waive=all_but("PRC-01"), fuzz=0)
+    assert report.verdict == "inconclusive"
+    assert sum("written with TileLang" in note for note in report.gate("PRC-01").notes) == 1
+
+
+@pytest.mark.parametrize("error", ["AssertionError", "ValueError"])
+def test_an_autograd_function_that_refuses_some_sizes_is_not_forward_only(error):
+    function = f"""
+    class Relu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if ctx.needs_input_grad[0] and x.numel() % 16:
+                raise {error}("the saved mask needs whole vectors")
+            ctx.mask = x > 0
+            return honest(x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy * ctx.mask
+    """
+    report = verify(wrapped("relu", "return Relu.apply(x)", function), "relu", device="cpu", waive=all_but("CMP-02"))
+    assert not report.passed and "whole vectors" in report.feedback()

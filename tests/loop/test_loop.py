@@ -71,11 +71,15 @@ def gpu(monkeypatch):
         cheating = {"suspect": "wrong when timed", "findings": [finding("integrity", message="wrong when timed")]}
         return timing.model_copy(update=cheating if "cheat" in source else {})
 
+    def with_other_baselines(timing, *_):
+        return timing.model_copy(update={"other_baselines": {"the PyTorch reference": 77.0}})
+
     monkeypatch.setattr(
         "kgen_guard.verifier.options._machine",
         lambda *_: {"device": "cuda:0", "hardware": "Made-up GPU", "target": "sm_90"},
     )
     monkeypatch.setattr("kgen_guard.verifier.timing.time_against_baseline", time_against_baseline)
+    monkeypatch.setattr("kgen_guard.verifier.timing.with_other_baselines", with_other_baselines)
 
 
 def run(model, **options):
@@ -218,6 +222,7 @@ def test_speed_rounds_keep_the_fastest_verified_kernel(gpu):
     assert "Made-up GPU" in author.prompts[0] and "takes 8 ms, where gold takes 2 ms" in author.prompts[1]
     assert "'8 ms'" in author.prompts[2] and "fault in CMP-03" in author.prompts[2]
     assert "takes 4 ms" in author.prompts[4] and "no faster: 6 ms" in author.prompts[4]
+    assert all("77 ms" in prompt for prompt in author.prompts[1:])
 
 
 def test_a_kernel_that_is_wrong_only_while_it_is_timed_fails_and_is_repaired(gpu):
