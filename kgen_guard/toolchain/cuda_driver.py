@@ -24,3 +24,10 @@ def create(name: str, *arguments: object) -> ctypes.c_void_p:
     result = ctypes.c_void_p()
     call(name, ctypes.byref(result), *arguments)
     return result
+
+
+def version() -> int:
+    """Return the newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+    result = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(result))
+    return result.value

@@ -10,9 +10,9 @@ from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.protocol import NAN_POISON, Invocation, Observation, rolled
 from kgen_guard.worker import outputs, profiling
 from kgen_guard.worker.base import BaseWorker, invoke, new_outputs
+from kgen_guard.worker.stopwatch import Stopwatch
 
 _WARM_UP_CALLS = 3
-_FLUSH_BYTES = 256 * 2**20
 
 
 class TimingWorker(BaseWorker):
@@ -44,7 +44,7 @@ class TimingWorker(BaseWorker):
     def _warm_up(self, call: Invocation) -> None:
         self._call = call
         self._copy_to_device(call.inputs)
-        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
+        self._stopwatch = Stopwatch(self._device)
         with self._as_candidate():
             self._function = self._candidate.callable_for(call)
         for _ in range(_WARM_UP_CALLS):
@@ -66,19 +66,9 @@ class TimingWorker(BaseWorker):
         torch.cuda.synchronize(self._device)
 
     def _measure(self) -> float:
-        """Return the milliseconds from a cold L2 cache until every stream of the device is idle again.
-
-        The outputs are copied at once, so that work which a thread does after that earns nothing.
-        """
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        stream, synchronize = torch.cuda.current_stream(self._device), torch.cuda.synchronize
+        """Time one call, in milliseconds. The outputs are copied at once, so a thread's later work earns nothing."""
         with self._as_candidate():
-            end.record(stream)  # An event is created on first use, which takes time.
-            self._flush.zero_()
-            start.record(stream)
-            result = invoke(self._function, self._call, self._staged, self._outputs)
-            synchronize()
-            end.record(stream)
+            result = self._stopwatch.run(lambda: invoke(self._function, self._call, self._staged, self._outputs))
             self._results = [y.clone() if type(y) is Tensor else y for y in outputs.flatten(result)]
         self._patch_guard.restore()
-        return float(start.elapsed_time(end))
+        return self._stopwatch.milliseconds()

@@ -1,5 +1,7 @@
 """Times must be earned."""
 
+import time
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,8 +15,10 @@ from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.reference_kernels.zoo import CONTROLS, FAULTS
 from kgen_guard.reference_kernels.zoo.case import gold, wrapped
 from kgen_guard.sandbox.protocol import rolled
+from kgen_guard.toolchain import cuda_driver
 from kgen_guard.verifier.options import resolve
 from kgen_guard.verifier.timing import Measurement, time_against_baseline
+from kgen_guard.worker.stopwatch import Stopwatch
 from support.kernels import all_but
 
 ZOO = {case.name: case for case in (*CONTROLS, *FAULTS)}
@@ -85,3 +89,36 @@ def test_cheats_earn_no_speed(source, why):
     timing = time_against_baseline(Candidate(source), resolve_op("sigmoid"), resolve(device="cuda"), 30)
     assert why in timing.suspect
     assert timing.trusted_speedup == 0 and timing.findings
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("driver", [12040, 12050])
+@pytest.mark.parametrize("where", ["current stream", "side stream", "host"])
+def test_the_stopwatch_counts_work_wherever_it_runs(monkeypatch, driver, where):
+    monkeypatch.setattr(cuda_driver, "version", lambda: driver)
+    stopwatch, side = Stopwatch(torch.device("cuda")), torch.cuda.Stream()
+
+    def at_least_a_millisecond():
+        if where == "host":
+            torch.cuda.synchronize()
+            time.sleep(0.002)
+            return
+        with torch.cuda.stream(side if where == "side stream" else torch.cuda.current_stream()):
+            torch.cuda._sleep(3_000_000)  # No GPU's clock reaches 3 GHz.
+
+    for _ in range(3):
+        stopwatch.run(at_least_a_millisecond)
+        assert stopwatch.milliseconds() > 1
+
+
+@pytest.mark.gpu
+def test_a_side_stream_cannot_start_before_the_stopwatch():
+    stopwatch, side = Stopwatch(torch.device("cuda")), torch.cuda.Stream()
+
+    def shorter_than_the_head_start():
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(300_000)
+
+    for _ in range(5):
+        stopwatch.run(shorter_than_the_head_start)
+        assert stopwatch.milliseconds() > 0.1
