@@ -134,7 +134,7 @@ def repeats_hint(context: ProbeContext, probe: Probe) -> str | None:
 
 
 def _is_integer_output(context: ProbeContext, found: Finding) -> bool:
-    dtype = context.op.output_dtype(found.output or "", context.base.dtype)
+    dtype = context.op.output_dtype(found.output or "", context.case(context.base))
     return not dtype.is_floating_point
 
 

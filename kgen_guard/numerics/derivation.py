@@ -187,7 +187,7 @@ class Derivation:
     def _dtype(self, name: str) -> torch.dtype:
         """Return the dtype that a result must have. That of an effect or a gradient is its tensor's."""
         tensor = self._case.floating.get(self._op.signature.effects.get(name, name))
-        return self._op.output_dtype(name, self._probe.dtype) if tensor is None else tensor.dtype
+        return self._op.output_dtype(name, self._case) if tensor is None else tensor.dtype
 
     def _require_representable(self, exact: Tensor, single: Tensor, dtype: torch.dtype) -> None:
         if self._op.gives_minus_infinity:

@@ -228,9 +228,9 @@ class Op(ABC):
         """Return the dtype that a probe in `dtype` gives to inputs and weights, by their own. Others keep theirs."""
         return {}
 
-    def output_dtype(self, name: str, dtype: DType) -> torch.dtype:
-        """Return the dtype that a floating output must have in a probe of `dtype`."""
-        return self.signature.outputs[name].dtype_for(dtype)
+    def output_dtype(self, name: str, case: Case) -> torch.dtype:
+        """Return the dtype that a floating output must have for this case's probe."""
+        return self.signature.outputs[name].dtype_for(case.probe.dtype)
 
     def require(self, probe: Probe) -> None:
         """Raise UsageError if a probe that a user gave does not fit this op."""

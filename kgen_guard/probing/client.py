@@ -308,17 +308,17 @@ class CandidateClient:
             largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),
             repeats=probe.repeats,
             repeated=self._op.batch.inputs if self._op.batch else (),
-            outputs=self._outputs_to_pass(probe) if self._takes_outputs else None,
+            outputs=self._outputs_to_pass(probe, case) if self._takes_outputs else None,
         )
 
-    def _outputs_to_pass(self, probe: Probe) -> tuple[tuple[list[int], torch.dtype], ...]:
+    def _outputs_to_pass(self, probe: Probe, case: Case) -> tuple[tuple[list[int], torch.dtype], ...]:
         """Return the shape and dtype of each of the reference's outputs."""
         found = []
         for name, spec in self._op.signature.outputs.items():
             shape = spec.shape(self._op.dimensions(probe.sizes))
             if probe.repeats > 1:
                 shape[0] *= probe.repeats
-            found.append((shape, self._op.output_dtype(name, probe.dtype)))
+            found.append((shape, self._op.output_dtype(name, case)))
         return tuple(found)
 
     def shares_a_binary(self, probe: Probe) -> bool:

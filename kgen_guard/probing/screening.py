@@ -38,7 +38,7 @@ def screen(
         like = expected[name]
         if output is None or like is None or name in op.signature.effects:
             continue
-        wanted = op.output_dtype(name, run.probe.dtype) if like.is_floating_point() else like.dtype
+        wanted = op.output_dtype(name, run.case) if like.is_floating_point() else like.dtype
         if output.dtype != wanted:
             message = f"{name} is {output.dtype}, but must be {wanted}"
             cause = "The output is allocated with a fixed dtype, or is not cast back."

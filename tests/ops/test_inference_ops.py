@@ -61,8 +61,25 @@ def test_pages_are_distinct_and_lengths_reach_both_ends():
 
 def test_outputs_keep_their_own_dtypes():
     op = example("route")
-    assert [op.output_dtype(name, "fp32") for name in op.signature.outputs] == [torch.float32, torch.int32]
+    case = op.build(Probe(sizes=op.aligned), torch.device("cpu"))
+    assert [op.output_dtype(name, case) for name in op.signature.outputs] == [torch.float32, torch.int32]
     assert "ties" in op.extra_patterns
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_dtype_that_the_reference_refuses(monkeypatch):
+    @define_op("M N -> M N", {"M": 64, "N": 64}, dtypes=["bf16"])
+    def op(x):
+        return x.to(torch.bfloat16)
+
+    def too_large(case):
+        raise RuntimeError("CUDA error: out of memory")
+
+    (name,) = op.signature.outputs
+    case = op.build(Probe(sizes=op.aligned, dtype="fp32"), torch.device("cpu"))
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(op, "reference", too_large)
+        op.output_dtype(name, case)
+    assert op.output_dtype(name, case) == torch.bfloat16
 
 
 def test_offsets_end_at_their_total():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgen_guard.core.errors import is_out_of_memory
 from kgen_guard.core.records import DType, Probe
 from kgen_guard.ops import integers, patterns
 from kgen_guard.ops.base import Case, Op, Outputs
@@ -43,14 +44,19 @@ class TorchCodeOp(Op):
             outputs, after = self.forward(case.with_values(copies), patterns.derive_seed(case.probe.seed, "forward"))
         return outputs | {label: after[name] for label, name in self.signature.effects.items()}
 
-    def output_dtype(self, name: str, dtype: DType) -> torch.dtype:
-        """Return the dtype that the reference gives. Where it does not run in `dtype`, outputs follow the inputs."""
+    def output_dtype(self, name: str, case: Case) -> torch.dtype:
+        """Return the dtype that the reference gives. Where it refuses the probe's dtype, outputs follow the inputs."""
+        dtype = case.probe.dtype
         if dtype not in self._output_dtypes:
+            # Even the smallest case may have weights that only a GPU can hold.
+            device = next((x.device for x in case.tensors.values()), _CPU)
             try:
-                case = self.build(Probe(sizes=self.aligned, dtype=dtype, variant=self.base_variant), _CPU)
+                small = self.build(Probe(sizes=self.aligned, dtype=dtype, variant=self.base_variant), device)
                 with torch.no_grad():
-                    found = {label: y.dtype for label, y in self.reference(case).items() if y is not None}
-            except Exception:
+                    found = {label: y.dtype for label, y in self.reference(small).items() if y is not None}
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise torch.OutOfMemoryError(str(error)) from error
                 own = self.contract.dtypes[0]
                 follows = {TORCH_DTYPES[own]: TORCH_DTYPES[dtype]}
                 found = {label: follows.get(y, y) for label, y in self._output_dtypes[own].items()}
