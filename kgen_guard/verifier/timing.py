@@ -272,8 +272,10 @@ class _Trials:
             found = against_oracle(self._oracle, case, outputs, tf32, self._settings.tolerance).finding
             if found and found.beyond and not self._settings.allowed.isdisjoint(found.beyond):
                 found = None
-        except (VoidProbe, torch.OutOfMemoryError):
+        except (VoidProbe, torch.OutOfMemoryError) as error:
             message, _ = mismatch(expected, outputs, self._settings.tolerance)
+            if message and isinstance(error, torch.OutOfMemoryError):
+                raise  # A right kernel can miss the loose tolerance, so only the oracle could say that it is wrong.
             found = finding("wrong_values", message, case.probe) if message else None
         if found is None:
             return []

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.errors import VerifierError
 from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.ops.loaders import resolve_op
@@ -100,6 +101,17 @@ def test_the_first_and_the_last_outputs_are_checked(machine, right_until, caught
     machine.is_right = lambda: machine.calls.count("A") <= right_until
     result = machine.time(lambda: 100, lambda: 100)
     assert result.suspect.startswith(f"in timed call {caught_in},") and result.trusted_speedup == 0
+
+
+def test_a_kernel_is_not_called_wrong_when_the_oracle_has_no_room_to_judge_it(machine, monkeypatch):
+    def no_room(*_):
+        raise timing.torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(timing, "against_oracle", no_room)
+    assert machine.time(lambda: 100, lambda: 100).findings == []
+    machine.is_right = lambda: False
+    with pytest.raises(VerifierError, match=r"could not be timed .* out of memory"):
+        machine.time(lambda: 100, lambda: 100)
 
 
 def test_workers_that_would_not_fit_together_are_timed_one_after_the_other(machine, monkeypatch):
