@@ -71,7 +71,8 @@ with Pool(jobs, device=sys.argv[1]) as pool:
 
 def run(checkout: Path, folder: Path, *arguments: object) -> tuple[float, subprocess.CompletedProcess]:
     """Run Python with a checkout's package, and with caches inside `folder`."""
-    environment = {**os.environ, "PYTHONPATH": str(checkout), "KGEN_GUARD_CACHE": str(folder / "cache")}
+    path = os.pathsep.join(filter(None, (str(checkout), os.environ.get("PYTHONPATH"))))
+    environment = {**os.environ, "PYTHONPATH": path, "KGEN_GUARD_CACHE": str(folder / "cache")}
     environment["TRITON_CACHE_DIR"] = str(folder / "triton")
     begun = time.monotonic()
     command = [sys.executable, *map(str, arguments)]
