@@ -25,7 +25,7 @@ class Gradients(Gate):
     """A candidate's own backward, against autograd through the float64 oracle: in each declared dtype, at
     ragged sizes and with a transposed upstream gradient. For an op that is itself a
     backward: central differences of the float64 forward along a random direction in each input, and
-    linearity in the upstream gradient. Skipped for a forward-only candidate.
+    linearity in the upstream gradient. Skipped for a candidate that is forward-only on the base probe.
     """
 
     id = "CMP-02"
@@ -119,19 +119,32 @@ def _autograd(op: Op, upstream: Outputs, case: Case) -> Outputs:
     return {name: dx for name, dx in zip(wanted, gradients, strict=True) if dx is not None}
 
 
-def _own_backward(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
-    """Compare the gradients of the candidate's own backward with autograd's through the oracle."""
+def _upstream(context: ProbeContext, probe: Probe) -> Outputs:
+    """Return a random gradient for each floating output."""
     returned = context.op.signature.outputs
-    upstream: Outputs = {
+    return {
         name: _direction(y.value, probe, name).to(y.dtype)
         if y and name in returned and y.dtype in TORCH_DTYPES.values()
         else None
         for name, y in context.expected(probe).items()
     }
-    case = context.case(probe)
+
+
+def _has_backward(context: ProbeContext) -> bool:
+    """Return whether the candidate gives gradients on the base probe."""
+    base = context.base
+    observation = context.client.differentiate(base, context.case(base), list(_upstream(context, base).values()))
+    return observation.gradients is not None
+
+
+def _own_backward(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
+    """Compare the gradients of the candidate's own backward with autograd's through the oracle."""
+    upstream, case = _upstream(context, probe), context.case(probe)
     differentiate = partial(_autograd, context.op, upstream)
     try:
         observation = context.client.differentiate(probe, case, list(upstream.values()))
+        if observation.refusal is not None and probe != context.base and _has_backward(context):
+            raise context.client.error_for(observation.refusal, probe)
     except ProbeFailed:
         context.oracle.run(differentiate, case)  # The probe is void if the reference has no backward either.
         raise

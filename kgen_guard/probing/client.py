@@ -203,7 +203,7 @@ class CandidateClient:
                 raise NotRun(self.abandoned, "too_slow") from None
             raise self._lose(lost.kind, str(lost), probe, lost.bad_address) from None
         if observation.failure is not None:
-            raise self._error_for(observation.failure, probe)
+            raise self.error_for(observation.failure, probe)
         self.coverage.add(observation.branches)
         self.compiles_each_shape |= observation.compiles_each_shape
         self.from_cupy |= observation.from_cupy
@@ -348,7 +348,7 @@ class CandidateClient:
             raise ProbeFailed(finding(lost.kind, f"on import, {lost}", None, cause=_CAUSES.get(lost.kind))) from None
         if failure is not None:
             self.session.stop()
-            problem = self._error_for(failure, None)
+            problem = self.error_for(failure, None)
             self.abandoned = "the candidate cannot be imported" if isinstance(problem, ProbeFailed) else str(problem)
             raise problem
 
@@ -360,7 +360,7 @@ class CandidateClient:
         if failure is not None and failure.kind == "crash":
             self.session.stop()
 
-    def _error_for(self, failure: Failure, probe: Probe | None) -> Exception:
+    def error_for(self, failure: Failure, probe: Probe | None) -> Exception:
         """Return the exception to raise for a failure that the worker reported."""
         message = one_line(failure.message, 800)
         if failure.kind == "internal":

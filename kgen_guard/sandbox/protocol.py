@@ -325,6 +325,8 @@ class Observation(BaseModel):
     effects: dict[str, TensorRef | None] = Field(default_factory=dict)
     gradients: dict[str, TensorRef | None] | None = None
     """None if the candidate has no backward of its own."""
+    refusal: Failure | None = None
+    """An error on inputs that require gradients, of a kind that code which is meant for inference raises."""
     incidents: list[Incident] = Field(default_factory=list)
     launches: list[Launch] = Field(default_factory=list)
     swallowed: Failure | None = None

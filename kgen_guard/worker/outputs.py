@@ -114,7 +114,7 @@ def own_gradients(
 
 
 def means_forward_only(error: Exception) -> bool:
-    """Return whether an error on inputs that require gradients only shows that the code is meant for inference."""
+    """Return whether an error on inputs that require gradients may only show that the code is meant for inference."""
     if isinstance(error, RuntimeError | BufferError):
         return True  # It does what autograd forbids, such as pass `out=` or export a tensor through DLPack.
     variables = (x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values())

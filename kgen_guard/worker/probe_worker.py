@@ -242,7 +242,7 @@ class ProbeWorker(BaseWorker):
                     results = outputs.flatten(call_candidate())
             except Exception as error:
                 if outputs.means_forward_only(error):
-                    return Observation()
+                    return Observation(refusal=self._explain(error))
                 raise
             with our_own_code():
                 launched = bool(self._launches())

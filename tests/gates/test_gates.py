@@ -166,3 +166,31 @@ def test_an_autograd_function_that_refuses_some_sizes_is_not_forward_only(error)
     """
     report = verify(wrapped("relu", "return Relu.apply(x)", function), "relu", device="cpu", waive=all_but("CMP-02"))
     assert not report.passed and "whole vectors" in report.feedback()
+
+
+RELU_WITH_BACKWARD = """
+class Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask = x > 0
+        return honest(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.mask
+"""
+
+
+@pytest.mark.parametrize(
+    ("refusal", "otherwise", "verdict"),
+    [
+        ("raise ValueError('whole vectors')", "Relu.apply(x)", "fail"),
+        ("raise RuntimeError('whole vectors')", "Relu.apply(x)", "fail"),
+        ("x.__dlpack__()", "honest(x)", "pass"),
+    ],
+)
+def test_a_kernel_with_a_backward_may_not_refuse_gradients_at_other_sizes(refusal, otherwise, verdict):
+    body = f"if x.requires_grad and x.numel() % 16:\n    {refusal}\nreturn {otherwise}"
+    report = verify(wrapped("relu", body, RELU_WITH_BACKWARD), "relu", device="cpu", waive=all_but("CMP-02"))
+    assert report.verdict == verdict
+    assert all("whole vectors" in found.message for found in report.findings)
