@@ -64,6 +64,8 @@ class Session:
         self._seconds = timeout
         self._earlier_builds: set[Path] = set()
         self._requests, self._earlier_fault = 0, earlier_fault
+        self._causes_shortage = False
+        """Whether a shortage has come again at the same call, which makes later ones the candidate's too."""
         self._lends_windows = True
         self._window: GpuWindow | None = None
         self._resend: Callable[[], None] | None = None
@@ -216,7 +218,8 @@ class Session:
         if not failure.shortage or failure.kind == "out_of_memory":
             return
         cause = machine.known_shortage()
-        if cause or self._requests != self._earlier_fault:
+        self._causes_shortage |= self._requests == self._earlier_fault
+        if cause or not self._causes_shortage:
             self.stop()
             raise self._machine_fault(cause or f"the machine ran short: {one_line(failure.message, 300)}")
 

@@ -59,6 +59,11 @@ def test_what_a_kernel_brings_about_is_never_the_machines_fault(body, expected):
     assert outcome(verify(softmax_then(body), "softmax", **LOOSE)) == expected
 
 
+def test_a_shortage_in_every_call_is_the_kernels_doing():
+    report = verify(softmax_then("return bytearray(10**15)"), "softmax", device="cpu")
+    assert outcome(report) == ("fail", None, False)
+
+
 @pytest.mark.slow
 def test_an_error_of_the_workers_own_code_is_no_finding_and_cannot_be_swallowed():
     body = """
