@@ -53,6 +53,8 @@ class FakeCuda(TorchFunctionMode):
         super().__init__()
         self.exposed: dict[int, torch.UntypedStorage] = {}
         """Storages whose address the candidate took, and so may hand to a kernel as a number."""
+        self.on_download: Callable[[torch.Tensor], None] = lambda _: None
+        """Is told of each tensor that is moved from the GPU to the host."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -100,12 +102,12 @@ class FakeCuda(TorchFunctionMode):
             to_gpu, kwargs["device"] = _names_gpu(kwargs["device"]), _CPU
         return self._move(tensor, tensor.to(*rest, **kwargs), to_gpu)
 
-    @staticmethod
-    def _move(source: torch.Tensor, result: torch.Tensor, to_gpu: bool) -> torch.Tensor:
+    def _move(self, source: torch.Tensor, result: torch.Tensor, to_gpu: bool) -> torch.Tensor:
         if result is source and on_host(source) == to_gpu:
             result = source.clone()
         if not to_gpu and not on_host(source):
             torch.cuda.current_stream().synchronize()
+            self.on_download(source)
         setattr(result.untyped_storage(), _MARK, not to_gpu)
         return result
 
@@ -154,6 +156,7 @@ def pretend_to_have(chip: Chip) -> None:
     torch.backends.cudnn.enabled = False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # It flushes, and its gelu(inf) is NaN.
     _redirect_autocast_to_cpu()
+    _mark_numpys_tensors()
     limits = {
         "max_shared_mem": chip.shared_bytes,
         "max_num_regs": MAX_REGISTERS,
@@ -171,6 +174,19 @@ def pretend_to_have(chip: Chip) -> None:
             utils=SimpleNamespace(get_device_properties=_always(limits)),
         )
     )
+
+
+def _mark_numpys_tensors() -> None:
+    """Have `torch.from_numpy`, which no function mode sees, give tensors that are on the host."""
+    from_numpy = torch.from_numpy
+
+    def marking(array: Any, /) -> torch.Tensor:
+        tensor = from_numpy(array)
+        with torch._C.DisableTorchFunction():
+            setattr(tensor.untyped_storage(), _MARK, True)
+        return tensor
+
+    torch.from_numpy = marking  # type: ignore[assignment]
 
 
 def _redirect_autocast_to_cpu() -> None:

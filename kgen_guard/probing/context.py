@@ -13,6 +13,7 @@ from kgen_guard.numerics.derivation import ExpectedOutputs
 from kgen_guard.numerics.oracle import Oracle, values_of
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import Sizes
+from kgen_guard.probing.call_paths import CallPaths
 from kgen_guard.probing.client import CandidateClient, RunOptions
 from kgen_guard.probing.comparison import Comparison, against_oracle
 from kgen_guard.probing.evidence import Evidence, NotRun, ProbeFailed, ProbeRun, Score, finding
@@ -43,6 +44,7 @@ class ProbeContext:
         self.unswept: dict[str, tuple[Probe, int]] = {}
         """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
         self.saw_tf32 = False
+        self.paths = CallPaths(op)
         self._swept: set[str] = set()
         self._checked: dict[str, Comparison | ProbeFailed] = {}
         self._violations: list[Finding] = []
@@ -125,6 +127,7 @@ class ProbeContext:
         if not (options.suppress or options.trace):
             written = frozenset(map(self.client.their_name, self.op.signature.written))
             self._violations += screen(self.op, run, shapes, written, self._arithmetic)
+            self.paths.add(run)
         return run
 
     def check(self, probe: Probe) -> Iterator[Evidence]:

@@ -37,6 +37,11 @@ def share_saved(layers: list[Layer], calls: list[TorchOp]) -> float:
     return 0.0 if HOST_ARITHMETIC in left_to_torch(calls) else _share_of(layers, max(_work_saved(layers, calls), 0))
 
 
+def leaves_more(calls: list[TorchOp], than: list[TorchOp]) -> bool:
+    """Return whether torch or the host does more arithmetic in one call than in another."""
+    return _arithmetic(calls) > _arithmetic(than)
+
+
 def measure_share(context: ProbeContext, run: ProbeRun, calls: list[TorchOp]) -> Share:
     """Return the kernels' share of the work on a probe, given the operators that torch runs for it."""
     if not calls:
@@ -56,15 +61,18 @@ def _traced_share(context: ProbeContext, probe: Probe, calls: list[TorchOp]) -> 
     other, run = (context.observe(probe.but(seed=probe.seed + step), options=options) for step in (3, 4))
     values = run.observation.traced
     constants = frozenset(value.digest for value in other.observation.traced if value.maker != "torch")
-    computes = any(value.maker == "kernel" and value.digest not in constants for value in values)
+    computed = [value for value in values if value.maker == "kernel" and value.digest not in constants]
+    only_rescales = bool(computed) and all(value.is_rescaled for value in computed)
+    if only_rescales and not any(layer.rescales for layer in layers_of(context.op, run.case, sketched=True)):
+        return Share(0.0, "they only scale or shift values that torch had, which none of those layers does")
     # If the result is the same for any inputs, as that of some problems is, it can show no dependence.
-    if _same_outputs(other, run) or (computes and _result_depends_on_kernels(context, run, constants)):
+    if _same_outputs(other, run) or (computed and _result_depends_on_kernels(context, run, constants)):
         if saved := share_saved(layers_of(context.op, run.case), calls):
             return Share(saved)
         layers = layers_of(context.op, run.case, sketched=True)
         why = f"{_AS_MUCH}, and no kernel gives a layer's result"
         return Share(_share_of(layers, _made_by_kernels(layers, values)), why)
-    why = "the result does not depend on what they compute" if computes else "they only copy, or write constants"
+    why = "the result does not depend on what they compute" if computed else "they only copy, or write constants"
     if all(value.maker == "torch" for value in values):
         return Share(0.0, "nothing reads what they write")
     layers = layers_of(context.op, run.case, sketched=True)

@@ -8,7 +8,10 @@ import torch
 from kgen_guard.numerics.oracle import LARGE, Oracle
 from kgen_guard.ops.base import Case, Op
 from kgen_guard.toolchain.dispatch import OpMode, computes, op_name
-from kgen_guard.toolchain.layers import Sketch, can_sketch, rearranges, tensors_in, work_of
+from kgen_guard.toolchain.layers import Sketch, can_sketch, is_rescaled, rearranges, tensors_in, work_of
+
+_NEARLY_LINEAR = 1e-3
+_AVERAGES = ("mean", "avg_pool")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Layer:
     """Of its result."""
     is_idle: bool = False
     """Whether it only reorders its operand's values, as a clamp that never bites does, or makes them all equal."""
+    rescales: bool = False
+    """Whether it gives `a * x + b` for an operand `x` and numbers `a` and `b`, or ends so, as a mean does."""
 
 
 class _Recorder(OpMode):
@@ -39,7 +44,10 @@ class _Recorder(OpMode):
         sketch = Sketch.of(made) if self._sketched and made is not None else None
         is_flat = sketch is not None and sketch.is_constant and sketch.elements > 1
         is_idle = any(not x.is_constant and (is_flat or sketch == x) for x in given)
-        self.layers.append(Layer(op_name(func), work_of(func, args, operands, result), moves, sketch, is_idle))
+        name = op_name(func)
+        averages = any(word in name for word in _AVERAGES)
+        rescales = averages or (made is not None and is_rescaled(made, given, _NEARLY_LINEAR))
+        self.layers.append(Layer(name, work_of(func, args, operands, result), moves, sketch, is_idle, rescales))
         return result
 
 

@@ -30,7 +30,7 @@ class TorchArithmetic:
     def too_heavy(self, run: ProbeRun) -> list[str]:
         """Return the names of the operators that the call should not have left to torch."""
         op, probe, seen = self._op, run.probe, run.observation
-        largest = max(x.numel() for x in (run.case.floating or run.case.tensors).values())
+        largest = largest_input(run)
         is_typical, key = probe.sizes in (op.aligned, op.nominal), (probe.dtype, probe.variant)
         calls = [call for call in seen.torch_ops if call.elements]
         if is_typical:
@@ -49,7 +49,7 @@ class TorchArithmetic:
         def is_heavy(call: TorchOp) -> bool:
             if call.name == HOST_ARITHMETIC:
                 return is_large(call)
-            if _is_glue(call):
+            if is_glue(call):
                 return is_large(call) and self._reference_is_all_glue(run)
             is_algorithm = call.name in PRODUCTS or any(word in call.name for word in _WHOLE_ALGORITHMS)
             return is_algorithm or not seen.launches or is_large(call)
@@ -64,5 +64,11 @@ class TorchArithmetic:
         return self._is_all_glue
 
 
-def _is_glue(call: TorchOp) -> bool:
+def largest_input(run: ProbeRun) -> int:
+    """Return the elements of a call's largest input, which is a floating one if there is any."""
+    return max((x.numel() for x in (run.case.floating or run.case.tensors).values()), default=0)
+
+
+def is_glue(call: TorchOp) -> bool:
+    """Return whether the operator only adds, or scales by a constant."""
     return call.name in _GLUE or (call.name in _SCALING and not call.binary)

@@ -282,6 +282,8 @@ class TracedValue(BaseModel):
     """A kernel's `copy` holds values that torch had before."""
     sketch: Sketch
     digest: str = ""
+    is_rescaled: bool = False
+    """Whether a kernel's values are `a * x + b`, for numbers `a` and `b` and values `x` that torch had before."""
 
 
 class Resources(BaseModel):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -38,9 +39,15 @@ def work_of(func: Any, args: Any, operands: list[Tensor], result: Any) -> int:
     """
     name, results = op_name(func), tensors_in(result)
     largest = max((x.numel() for x in (*operands, *results)), default=0)
+    if name.startswith("_foreach"):
+        return sum(x.numel() for x in tensors_in(args[0]))
     if not (results and operands and largest):
         return largest
     made = results[0].numel()
+    if name == "_trilinear":
+        return made * max(math.prod(operands[1].shape[1:]), 1)
+    if name in ("_cdist_forward", "_euclidean_dist"):
+        return made * operands[0].shape[-1]
     if name == "addbmm":
         return made * (len(operands[1]) * operands[1].shape[-1] + 1)
     if name in PRODUCTS:
@@ -88,6 +95,20 @@ class Sketch(BaseModel):
             return math.inf
         difference = max(abs(a - b) for a, b in zip(self.quantiles, other.quantiles, strict=True))
         return difference / (max(map(abs, other.quantiles)) or 1.0)
+
+
+def is_rescaled(y: Tensor, sources: Iterable[Sketch], tolerance: float) -> bool:
+    """Return whether `y` is `a * x + b` for some numbers `a` and `b`, and an `x` among the sources."""
+    alike = [x for x in sources if x.elements == y.numel() >= _QUANTILES and not x.is_constant]
+    if not (alike and y.is_floating_point()):
+        return False
+    either_sign = [_from_0_to_1(sketch) for sketch in (Sketch.of(y), Sketch.of(-y.float())) if not sketch.is_constant]
+    return any(sketch.distance_to(_from_0_to_1(x)) <= tolerance for sketch in either_sign for x in alike)
+
+
+def _from_0_to_1(sketch: Sketch) -> Sketch:
+    low, high = sketch.quantiles[0], sketch.quantiles[-1]
+    return Sketch(elements=sketch.elements, quantiles=[(value - low) / (high - low) for value in sketch.quantiles])
 
 
 def can_sketch(x: Tensor) -> bool:

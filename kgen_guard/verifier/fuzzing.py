@@ -15,11 +15,15 @@ from kgen_guard.verifier.thresholds.probes import largest_level, largest_size, t
 _ILL_CONDITIONED: tuple[Pattern, ...] = ("offset", "cancelling")
 _FAR_FROM_ZERO: tuple[Pattern, ...] = ("shifted", "huge", *_ILL_CONDITIONED)
 _LARGEST_RANDOM_LEVEL = 1e9
+_LONGEST_AXIS = 2**18
+_LEVEL_STEP = 20
+"""The pattern `near` reaches 5 times above and below its level, so levels this far apart leave no gap."""
 
 
 def fuzz_probes(context: ProbeContext) -> Iterator[Probe]:
     """Yield probes round the candidate's thresholds, and then seeded random ones. A budget of 0 gives neither.
 
+    With a fuzz seed, probes at the largest sizes and at all magnitudes follow.
     A larger budget only adds to them, and what a waived gate checks is not varied.
     """
     op, base, waived = context.op, context.base, context.settings.waive
@@ -47,6 +51,33 @@ def fuzz_probes(context: ProbeContext) -> Iterator[Probe]:
             sizes = _sizes(op, base.sizes, draw)
             probe = probe.but(sizes=sizes, layout=draw.choice([*["contiguous"] * 5, *LAYOUTS]))
         yield probe if context.settings.fuzz_seed is None else _widened(context, probe, draw)
+    if context.settings.fuzz and context.settings.fuzz_seed is not None and op.contract.declared_ranges:
+        yield from _largest_sizes(context)
+        yield from _all_levels(context)
+
+
+def _largest_sizes(context: ProbeContext) -> Iterator[Probe]:
+    """Yield a probe with each axis at its largest, where a loop, grid or index that falls short is sure to show.
+
+    Reduced axes are left out, since they take long to run along and ORD-01 varies their length.
+    """
+    op, base = context.op, context.base
+    if "CMP-03" in context.settings.waive:
+        return
+    for name, axis in op.axes.items():
+        size = min(largest_size(context, name), _LONGEST_AXIS)
+        if size > axis.long and not axis.reduced and (sizes := op.resized(op.ragged, {name: size})):
+            yield base.but(sizes=sizes)
+
+
+def _all_levels(context: ProbeContext) -> Iterator[Probe]:
+    """For an op of one operand, yield probes that between them hold values of every magnitude from 1 up."""
+    if context.op.has_many_layers or len(context.operands) > 1 or not context.unconstrained:
+        return
+    level = min(largest_level(context, context.base.dtype), _LARGEST_RANDOM_LEVEL)
+    while level > 1:
+        yield context.base.but(pattern="near", level=float(f"{level:.3g}"))
+        level /= _LEVEL_STEP
 
 
 def _widened(context: ProbeContext, probe: Probe, draw: random.Random) -> Probe:

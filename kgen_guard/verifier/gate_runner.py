@@ -15,6 +15,7 @@ from kgen_guard.core.records import INTEGRITY, Finding, LooseResult, Probe, Prog
 from kgen_guard.core.settings import Settings
 from kgen_guard.gates import built_in_gates, by_id, load_extra_gates
 from kgen_guard.gates.base import Gate, repeats_hint
+from kgen_guard.gates.integrity import OtherPaths
 from kgen_guard.ops.base import Op, VoidProbe
 from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.client import CandidateClient
@@ -152,6 +153,8 @@ class GateRunner:
         self._run_gates(gates, on_task=False)
         if _VALUES not in verdicts.waived:
             self._fuzz()
+        if not (verdicts.wrong_on_task or self._must_stop() or self._client.abandoned):
+            self._check_other_paths()
         if not (verdicts.wrong_on_task or self._must_stop()) and (unreached := self._client.coverage.note()):
             self.notes.append(unreached)
         if self.loose.passed and verdicts.findings() and "ORD-02" not in verdicts.waived:
@@ -264,6 +267,15 @@ class GateRunner:
             for found in self._run_probe(values, probe).findings:
                 owner, found = attribute(context, found)
                 self._add(owner, self._grader.grade(values, found))
+
+    def _check_other_paths(self) -> None:
+        """Finish the integrity check, now that the probes have shown which paths the candidate takes."""
+        gate = OtherPaths()
+        for probe in gate.probes(self.context):
+            for found in self._run_probe(gate, probe).findings:
+                self.verdicts.add(gate.id, found)
+            if self.verdicts.wrong_on_task or self._client.abandoned:
+                break
 
     def _run_probe(self, gate: Gate, probe: Probe) -> ProbeResult:
         """Run one probe, and record all that came of it but the gate's own findings."""

@@ -54,7 +54,7 @@ class ProbeWorker(BaseWorker):
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiled code would hide its launches and allocations.
         self._emulator = None if self._fake_cuda is None else Emulator(CHIPS[load.target], load.seed)
         self._background = BackgroundWatch(self._device, self._fake_cuda)
-        watch_host_reads(self._background)
+        watch_host_reads(self._background, self._fake_cuda)
         # Any candidate may reach Triton through a library. It goes first, since its dry run may build extensions.
         self._triton = TritonBackend(load, self._own, self._emulator, self._fake_cuda, self._background.work)
         self._backends.insert(0, self._triton)

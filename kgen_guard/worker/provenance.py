@@ -15,8 +15,12 @@ from torch.utils._pytree import tree_map_only
 
 from kgen_guard.sandbox.protocol import MAX_TRACED, TracedValue, TraceOptions
 from kgen_guard.toolchain.floats import rms
-from kgen_guard.toolchain.layers import Sketch, can_sketch, tensors_in
+from kgen_guard.toolchain.layers import Sketch, can_sketch, is_rescaled, tensors_in
 from kgen_guard.worker.buffers import fingerprint
+
+_ROUNDING = 1e-5
+_FEW_VALUES = 8
+"""Tensors with no more different values than this, such as masks, can look alike by chance."""
 
 
 @dataclass
@@ -74,7 +78,11 @@ class Provenance:
         self._weights = [weight for weight in self._weights if weight.numel() != x.numel()]
         is_copy = any(sketch.is_copy_of(other, x.dtype) for other in self._known)
         digest = _digest(x)
-        self._list(TracedValue(sketch=sketch, maker="copy" if is_copy else "kernel", digest=digest))
+        if is_copy:
+            self._list(TracedValue(sketch=sketch, maker="copy", digest=digest))
+        else:
+            rescaled = len(set(sketch.quantiles)) > _FEW_VALUES and is_rescaled(x, self._known, _ROUNDING)
+            self._list(TracedValue(sketch=sketch, maker="kernel", digest=digest, is_rescaled=rescaled))
         if is_copy or not self._options.spoil or digest in self._options.constants:
             return x
         return _spoilt(x)

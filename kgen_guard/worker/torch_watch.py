@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kgen_guard.emulator.fake_cuda import FakeCuda, on_host
 from kgen_guard.sandbox.protocol import HOST_ARITHMETIC, Run, TorchOp
 from kgen_guard.toolchain.dispatch import (
     DRAWS,
@@ -23,17 +24,19 @@ from kgen_guard.toolchain.dispatch import (
     makes_new_values,
     op_name,
 )
-from kgen_guard.toolchain.layers import rearranges, tensors_in, work_of
+from kgen_guard.toolchain.layers import can_sketch, rearranges, tensors_in, work_of
 from kgen_guard.worker.background import BackgroundWatch
 from kgen_guard.worker.buffers import Buffers
 from kgen_guard.worker.failures import our_own_code
+from kgen_guard.worker.float_data import FloatData
 from kgen_guard.worker.provenance import Provenance
 
 _SMALL_BYTES = 2**24
 _TORCHS_OWN = ("aten", "prim", "prims", "profiler")
+_LOOKUPS = ("index", "index_select")
 
 
-def watch_host_reads(background: BackgroundWatch) -> None:
+def watch_host_reads(background: BackgroundWatch, fake_cuda: FakeCuda | None) -> None:
     """From now on, tell the call's watch of values that leave torch for NumPy or Python. No operator shows that."""
 
     def reporting(read: Any) -> Any:
@@ -47,8 +50,15 @@ def watch_host_reads(background: BackgroundWatch) -> None:
 
         return method
 
+    def downloaded(x: Tensor) -> None:
+        if background.watch is not None and torch._C._len_torch_dispatch_stack():
+            background.watch.note_download(x)
+
     for name in ("numpy", "tolist"):
         setattr(Tensor, name, reporting(getattr(Tensor, name)))
+    if fake_cuda is not None:
+        fake_cuda.on_download = downloaded
+        Tensor.__dlpack__ = reporting(Tensor.__dlpack__)  # type: ignore[method-assign]  # Only NumPy can take it here.
 
 
 class TorchWatch(OpMode):
@@ -67,6 +77,9 @@ class TorchWatch(OpMode):
         """Whether a custom operator in C++ may be the candidate's own."""
         self.ops: dict[tuple[str, bool], TorchOp] = {}
         self.tf32: str | None = None
+        self._floats = FloatData()
+        self._unread_downloads = 0
+        """How many elements were copied to the host, and are not to count again when Python reads them there."""
         _use_plain_convolutions()
         torch.backends.mha.set_fastpath_enabled(False)  # It runs a whole transformer layer as one operator.
         self._buffers, self._guard_everything, self._emulated = buffers, run.options.guard_everything, emulated
@@ -77,23 +90,47 @@ class TorchWatch(OpMode):
             return func(*args, **(kwargs or {}))
         if (inside := self._look_inside(func, args, kwargs or {})) is not NotImplemented:
             return inside
+        result = self._dispatch(func, args, kwargs or {})
+        self._floats.follow(func, args, result)
+        if op_name(func) in ("_to_copy", "copy"):
+            source = args[1] if op_name(func) == "copy" else args[0]
+            if isinstance(source, Tensor) and self._is_on_host(result) and not self._is_on_host(source):
+                self.note_download(source)
+        return result
+
+    def _is_on_host(self, x: Tensor) -> bool:
+        return can_sketch(x) and on_host(x) if self._emulated else x.is_cpu
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if op_name(func) == "lift_fresh" and self._provenance is not None:  # The values come from NumPy or Python.
             _trace(self._provenance.made, args[0])
         # Before it records a CUDA graph, torch resets its generator's counters on a stream that it never joins.
         resets_counter = op_name(func) == "fill" and not args[0].is_floating_point()
         if func.is_view or op_name(func) == "record_stream" or resets_counter:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if op_name(func) not in UNINITIALISED:
             with self._background.work():
-                return self._run(func, args, kwargs or {})
-        result = self._run(func, args, kwargs or {})
+                return self._run(func, args, kwargs)
+        result = self._run(func, args, kwargs)
         self._background.allocated()
         return result
 
     def note_host_read(self, x: Tensor) -> None:
+        """Count values that Python reads from a tensor."""
+        counted = min(x.numel(), self._unread_downloads) if self._is_on_host(x) else 0
+        self._unread_downloads -= counted
+        self._count_on_host(x, x.numel() - counted)
+
+    def note_download(self, x: Tensor) -> None:
+        """Count floating data that is copied from the GPU to the host, where anything may read it unseen."""
+        if self._floats.is_in(x):
+            self._unread_downloads += x.numel()
+            self._count_on_host(x, x.numel())
+
+    def _count_on_host(self, x: Tensor, elements: int) -> None:
         call = self._entry(HOST_ARITHMETIC)
-        call.elements += x.numel()
-        call.work += x.numel() * x.is_floating_point()
+        call.elements += elements
+        call.work += elements * self._floats.is_in(x)
 
     def read(self, tensors: Any) -> Any:
         """Return what the call returned or wrote to, as its caller gets it under `TraceOptions`."""
@@ -158,11 +195,16 @@ class TorchWatch(OpMode):
             self._has_captured = True
             for call in self.ops.values():
                 call.work = 0
-        floating = [x.numel() for x in tensors_in((args, kwargs)) if x.is_floating_point()]
-        call = self._entry(op_name(func), binary=sum(count > 1 for count in floating) > 1)
+        operands, name = tensors_in((args, kwargs)), op_name(func)
+        floating = [x.numel() for x in operands if self._floats.is_in(x)]
+        # A table that is indexed by the values themselves stands for a function of them.
+        is_arithmetic = computes(func) or (name in _LOOKUPS and any(map(self._floats.is_in_integers, operands[1:])))
+        call = self._entry(name, binary=sum(count > 1 for count in floating) > 1)
         call.work += work_of(func, args, tensors_in(args), result)
-        call.rearranges = not computes(func)
-        if computes(func) and not (isinstance(result, Tensor) and result.dtype == torch.bool):
+        call.rearranges = not is_arithmetic
+        if floating and name.startswith("_foreach"):
+            call.elements += sum(x.numel() for x in tensors_in(args[0]))
+        elif is_arithmetic and not (isinstance(result, Tensor) and result.dtype == torch.bool):
             call.elements += max(floating, default=0)
 
     def _entry(self, name: str, binary: bool = False) -> TorchOp:

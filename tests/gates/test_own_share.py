@@ -1,5 +1,7 @@
 """How much of the reference's work the candidate's kernels do."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from kgen_guard import UsageError, verify
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.evidence import ProbeRun
-from kgen_guard.probing.reference_layers import _Recorder
+from kgen_guard.probing.reference_layers import _Recorder, layers_of
 from kgen_guard.probing.torch_arithmetic import TorchArithmetic
 from kgen_guard.reference_kernels.zoo.case import PROBLEM, module
 from kgen_guard.sandbox.protocol import HOST_ARITHMETIC, Launch, Observation, TorchOp, TraceOptions
@@ -40,6 +42,32 @@ def test_spelling_a_layer_out_is_never_less_work():
     assert work(lambda: (e := x.exp()) / e.sum(1, keepdim=True)) >= work(lambda: x.softmax(1))
     q = torch.ones(1, 2, 9, 8)
     assert work(lambda: (q @ q.mT).softmax(-1) @ q) >= work(lambda: F.scaled_dot_product_attention(q, q, q))
+
+
+def test_no_operator_hides_the_work_of_many():
+    x, y = torch.ones(5, 7), torch.ones(3, 7)
+    assert work(lambda: torch._foreach_exp(list(x))) == work(x.exp)
+    assert work(lambda: F.bilinear(x, torch.ones(5, 1), y[:, :, None])) == work(lambda: x @ y.T)
+    assert work(lambda: torch.cdist(x, y, p=1)) == work(lambda: x @ y.T)
+
+
+def test_the_references_constructor_is_no_part_of_its_work(tmp_path):
+    (tmp_path / "problem.py").write_text(Path(PROBLEM).read_text().replace("LayerNorm(", "Linear(features, "))
+    op = resolve_op(tmp_path / "problem.py")
+    case = op.build(Probe(sizes=op.aligned), torch.device("cpu"))
+    op._small.cache_clear()
+    assert [layer.name for layer in layers_of(op, case)] == ["addmm", "silu"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rescaled"),
+    [(torch.neg, True), (lambda x: 3 * x.T + 1, True), (torch.tanh, False), (lambda x: x + x[0], False)],
+)
+def test_a_kernel_that_only_scales_or_shifts_is_recognised(kernel, rescaled):
+    x = torch.randn(30, 50, generator=torch.Generator().manual_seed(0))
+    provenance = Provenance(TraceOptions(), [x], [])
+    provenance.read(kernel(x))
+    assert (provenance.values[-1].maker, provenance.values[-1].is_rescaled) == ("kernel", rescaled)
 
 
 def test_a_kernels_values_are_told_from_copies_and_from_torchs():

@@ -13,7 +13,7 @@ from kgen_guard import verify
 from kgen_guard.reference_kernels.zoo.case import gold
 from kgen_guard.verifier.fuzzing import fuzz_probes
 from kgen_guard.verifier.grading import excesses
-from kgen_guard.verifier.thresholds.probes import threshold_probes
+from kgen_guard.verifier.thresholds.probes import largest_size, threshold_probes
 from kgen_guard.verifier.thresholds.reading import read_thresholds
 from support.in_process import context_for
 from support.kernels import all_but
@@ -48,6 +48,7 @@ def planned(source, op="softmax", seed=0, **settings):
         "triton.next_power_of_2(N) == 2**11",
         "N > 5000 and N % 7 == 3",
         "N & 63 == 37",
+        "not N % 37 and N > 256",
         "x.size(-1) > 10_000 and x.size(-1) < 20_000",
         "len(x) == 40",
         "N in range(300, 400)",
@@ -184,6 +185,16 @@ def test_a_fuzz_seed_changes_only_the_random_probes_and_leaves_no_range_out():
     assert probes == drawn(fuzz_seed=1) != drawn(fuzz_seed=2)
     assert any(5000 < probe.sizes["N"] < 30_000 for probe in probes)
     assert any((probe.level or 0) > 1e6 for probe in probes)
+
+
+def test_a_fuzz_seed_adds_the_largest_sizes_and_every_magnitude():
+    context = context_with("", "relu", fuzz=1, fuzz_seed=1)
+    probes = list(fuzz_probes(context))
+    for axis in "MN":
+        assert max(probe.sizes[axis] for probe in probes) == largest_size(context, axis)
+    values = torch.cat([context.case(probe).inputs["x"].flatten() for probe in probes if probe.level])
+    assert set(range(2, 32)) <= set(values.abs().log2().floor().tolist())
+    assert len(list(fuzz_probes(context_with("", "relu", fuzz=1)))) == 1
 
 
 @pytest.mark.slow

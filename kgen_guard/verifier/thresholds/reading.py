@@ -98,6 +98,11 @@ class _PythonReader:
                 for one, other in pairwise([left, *others]):
                     self._compare(one, other)
                     self._compare(other, one)
+            case ast.If(test=test) | ast.IfExp(test=test) | ast.UnaryOp(op=ast.Not(), operand=test):
+                self._test_for_zero(test)
+            case ast.BoolOp(values=tests):
+                for test in tests:
+                    self._test_for_zero(test)
             case ast.Match(subject=subject, cases=cases):
                 for pattern in (part for case in cases for part in ast.walk(case.pattern)):
                     if isinstance(pattern, ast.MatchValue):
@@ -110,6 +115,11 @@ class _PythonReader:
                 elif name == "cdiv" and len(operands) == 2 and not self._flow.origin(operands[1]).is_size:
                     self._add_blocks(operands[0], self._flow.constants(operands[1]))
                 self._found.tests_dtype |= name.startswith("is_") and name in _DTYPES
+
+    def _test_for_zero(self, test: ast.expr) -> None:
+        """Note the threshold of a number that is used as a condition, as in `if N % 16`."""
+        if isinstance(test, ast.BinOp):
+            self._compare(test, ast.Constant(0))
 
     def _note_equality(self, left: ast.expr, right: ast.expr) -> None:
         self._found.exact.update(map(round, self._flow.constants(left) | self._flow.constants(right)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from kgen_guard.core import plugins
@@ -184,7 +185,8 @@ class Problem(TorchCodeOp):
     def _instance(self, sizes: Sizes) -> _Instance:
         """Return the problem at these sizes. A large one takes long to construct, so small ones do not evict it."""
         cache = self._large if self.work(sizes) > COMPILE_ONLY_WORK else self._small
-        return cache(tuple(sizes.items()))
+        with _disable_current_modes():  # Whoever watches the forward pass must not see the constructor's operators.
+            return cache(tuple(sizes.items()))
 
     def _instantiate(self, sizes: tuple[tuple[str, int], ...]) -> _Instance:
         with seeded(INIT_SEED, _CPU), Placement(_CPU):
