@@ -282,6 +282,8 @@ class TracedValue(BaseModel):
     """A kernel's `copy` holds values that torch had before."""
     sketch: Sketch
     digest: str = ""
+    is_rescaled: bool = False
+    """Whether a kernel's values are `a * x + b`, for numbers `a` and `b` and values `x` that torch had before."""
 
 
 class Resources(BaseModel):
@@ -325,6 +327,8 @@ class Observation(BaseModel):
     effects: dict[str, TensorRef | None] = Field(default_factory=dict)
     gradients: dict[str, TensorRef | None] | None = None
     """None if the candidate has no backward of its own."""
+    refusal: Failure | None = None
+    """An error on inputs that require gradients, of a kind that code which is meant for inference raises."""
     incidents: list[Incident] = Field(default_factory=list)
     launches: list[Launch] = Field(default_factory=list)
     swallowed: Failure | None = None
