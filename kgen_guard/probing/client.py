@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from kgen_guard.core.candidate import TRITON, Candidate
 from kgen_guard.core.errors import OUT_OF_MEMORY, UsageError, VerifierError
-from kgen_guard.core.records import UPSTREAM, Kind, Probe, ReasonCode, describe_sizes
+from kgen_guard.core.records import Kind, Probe, ReasonCode, describe_sizes
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.base import INIT_SEED, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import Sizes
 from kgen_guard.probing.coverage import Coverage
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, Refused, finding
+from kgen_guard.probing.invocation import invocation_of, outputs_to_pass
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import window_size
 from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
@@ -30,7 +30,6 @@ from kgen_guard.toolchain.weights import Counterpart, Weight
 _T = TypeVar("_T")
 _MAX_CRASHES = 3
 _REFUSALS = ("exception", "compile_error", "over_resources")
-_ALWAYS_SENT = 2**27
 _LEAST_WINDOW_BYTES = 2**25
 _WITHOUT_TENSORS = (protocol.ListWeights, protocol.StageTrial, protocol.TimeTrial, protocol.ProfileTrial)
 _CAUSES: dict[Kind, str] = {
@@ -274,52 +273,12 @@ class CandidateClient:
         return outputs
 
     def _request(self, probe: Probe, case: Case) -> protocol.Invocation:
-        weights: dict[str, Tensor] = {}
-        for name, counterpart in self.counterparts.items():
-            if name in case.weights:
-                weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
-        strided: Iterable[str] = case.inputs
-        if probe.layout == "expanded":
-            if not self._op.contract.declared_ranges:
-                strided = self._op.signature.unconstrained
-            # torch itself refuses to write to an expanded view.
-            strided = [name for name in strided if name not in self._op.signature.written]
-            strided = [name for name in strided if not self._op.signature.spec_of(name).derived]
-        planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
-        moved = (probe.seed, probe.negated_weights) if probe.moved_weights else None
-        return protocol.Invocation(
-            inputs=case.inputs,
-            by_keyword=self._op.signature.by_keyword,
-            packing=case.packing,
-            layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
-            init=case.init,
-            init_seed=INIT_SEED,
-            casts=self._op.casts(probe.dtype),
-            weights=weights,
-            weights_version=repr((moved, planted, case.training)),
-            training=case.training,
+        return replace(
+            invocation_of(self._op, probe, case, self.counterparts),
             effects=tuple(map(self.their_name, self._op.signature.compared)),
-            fresh_instance=self._op.is_stateful,
-            calls=case.calls,
             unspecialised=self.shares_a_binary(probe),
-            draw_seed=probe.seed if self._op.draws_randomly else None,
-            config=probe.config,
-            rehearse=probe.config is not None,
-            largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),
-            repeats=probe.repeats,
-            repeated=self._op.batch.inputs if self._op.batch else (),
-            outputs=self._outputs_to_pass(probe, case) if self._takes_outputs else None,
+            outputs=outputs_to_pass(self._op, probe, case) if self._takes_outputs else None,
         )
-
-    def _outputs_to_pass(self, probe: Probe, case: Case) -> tuple[tuple[list[int], torch.dtype], ...]:
-        """Return the shape and dtype of each of the reference's outputs."""
-        found = []
-        for name, spec in self._op.signature.outputs.items():
-            shape = spec.shape(self._op.dimensions(probe.sizes))
-            if probe.repeats > 1:
-                shape[0] *= probe.repeats
-            found.append((shape, self._op.output_dtype(name, case)))
-        return tuple(found)
 
     def shares_a_binary(self, probe: Probe) -> bool:
         """Return whether the probe runs on the unspecialised build, which many sizes and layouts share.

@@ -34,7 +34,8 @@ class Stopwatch:
             event.record(self._stream)  # An event is created on first use, which takes time.
         self._context = cuda_driver.create("cuCtxGetCurrent")
         self._on_device = cuda_driver.version() >= _HAS_CONTEXT_EVENTS
-        self._synchronize, self._spin = torch.cuda.synchronize, torch.cuda._sleep
+        self._synchronize = torch.cuda.synchronize
+        self._spin: Callable[[int], None] = torch.cuda._sleep
 
     def run(self, call: Callable[[], T]) -> T:
         """Make the call. Whatever is queued on the current stream afterwards waits for it, and is not timed."""
