@@ -58,17 +58,18 @@ class Gate(ABC):
         """Judge one probe, and return all that came of it, however it ended."""
         result, own = ProbeResult(), []
         try:
-            for evidence in self.judge(context, probe):
-                if isinstance(evidence, Score):
-                    result.scores.append(evidence.value)
-                elif isinstance(evidence, Note):
-                    result.notes.append(evidence.text)
-                elif isinstance(evidence, OwnWork):
-                    result.own_work = evidence
-                elif evidence.gate:
-                    result.routed.append(evidence)
-                else:
-                    own.append(evidence)
+            with context.room_for(probe):
+                for evidence in self.judge(context, probe):
+                    if isinstance(evidence, Score):
+                        result.scores.append(evidence.value)
+                    elif isinstance(evidence, Note):
+                        result.notes.append(evidence.text)
+                    elif isinstance(evidence, OwnWork):
+                        result.own_work = evidence
+                    elif evidence.gate:
+                        result.routed.append(evidence)
+                    else:
+                        own.append(evidence)
             result.findings = own
         except ProbeFailed as failed:
             result.findings = [failed.finding]
@@ -76,6 +77,7 @@ class Gate(ABC):
             result.void, result.refused = str(void), isinstance(void, Refused)
         except torch.OutOfMemoryError:
             result.void = "the GPU has no room for the float64 oracle at this size"
+            context.note_lack_of_room()
         except NotRun as error:
             result.not_run = NotRun(str(error), error.code)  # Without the traceback, which holds tensors.
         result.routed += context.take_violations()

@@ -5,7 +5,6 @@ import torch
 from kgen_guard.core.records import Finding, Pattern, Probe
 from kgen_guard.gates.base import LAYOUTS, Gate, assumes_contiguous
 from kgen_guard.ops.base import VoidProbe
-from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import Evidence, NotRun
 
@@ -84,10 +83,9 @@ def _at_int64_offsets(context: ProbeContext, probe: Probe) -> Iterator[Evidence]
     if context.settings.emulated:
         raise NotRun("only a GPU can run a probe of this size", "unsupported")
     inputs = sum(x.numel() * x.element_size() for x in context.case(probe).floating.values())
-    with gpu_memory.exclusive(context.settings):
-        needed = 3 * inputs * probe.repeats
-        free, total = torch.cuda.mem_get_info(context.settings.device)
-        if needed >= free:
-            context.client.crowded |= needed < total
-            raise VoidProbe(f"the GPU has no room for {probe.describe()}")
-        yield from context.check(probe)
+    needed = 3 * inputs * probe.repeats
+    free, total = torch.cuda.mem_get_info(context.settings.device)
+    if needed >= free:
+        context.client.crowded |= needed < total
+        raise VoidProbe(f"the GPU has no room for {probe.describe()}")
+    yield from context.check(probe)

@@ -184,7 +184,7 @@ class CandidateClient:
         self, probe: Probe, case: Case, request: Request, meanwhile: Callable[[], _T]
     ) -> tuple[Observation, _T]:
         """Run `meanwhile` while the worker handles the request. If it raises, the worker's reply is discarded."""
-        self._start()
+        self.start()
         weights = sum(x.numel() * x.element_size() for x in case.weights.values())
         self.session.submit(request, weights + 8 * self._op.work(probe.sizes), self._window_bytes(case, request))
         try:
@@ -218,7 +218,7 @@ class CandidateClient:
 
     def prepare(self, probe: Probe, case: Case) -> None:
         """Have the worker start compiling what the probe will launch. Errors are ignored."""
-        self._start()
+        self.start()
         self.session.submit(protocol.Prepare(replace(self._request(probe, case), weights={})))
         self._discard_reply()
 
@@ -295,7 +295,8 @@ class CandidateClient:
         named += [{**op.aligned, **changes} for changes in op.usual]
         return probe.sizes not in named and probe.config is None and max(probe.sizes.values(), default=1) != 1
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start the worker and import the candidate, unless that is done."""
         if self.abandoned:
             raise NotRun(self.abandoned, "not_run")
         if self.session.running:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from kgen_guard.numerics.derivation import ExpectedOutputs
 from kgen_guard.numerics.oracle import Oracle, values_of
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import Sizes
+from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.call_paths import CallPaths
 from kgen_guard.probing.client import CandidateClient, RunOptions
 from kgen_guard.probing.comparison import Comparison, against_oracle
@@ -95,6 +97,14 @@ class ProbeContext:
         sizes = self.op.resized(self.base.sizes, changes)
         return [] if sizes is None else [self.base.but(sizes=sizes, **fields)]
 
+    def room_for(self, probe: Probe) -> AbstractContextManager[None]:
+        """Return a context in which other verifiers leave this probe the GPU memory that it needs."""
+        return gpu_memory.room_for(self.op.work(probe.sizes) * probe.repeats, self.settings)
+
+    def note_lack_of_room(self) -> None:
+        """Record that the oracle ran out of GPU memory, if that is the doing of neither it nor the candidate."""
+        self.client.crowded |= gpu_memory.is_crowded(self.settings) and not self.client.session.hoards_gpu
+
     def case(self, probe: Probe) -> Case:
         """Return the inputs and weights that a probe stands for."""
         return self.oracle.case(values_of(probe))
@@ -144,7 +154,8 @@ class ProbeContext:
         key = probe.model_dump_json()
         if key not in self._checked:
             try:
-                self._checked[key] = self._compare(self.observe(probe))
+                with self.room_for(probe):
+                    self._checked[key] = self._compare(self.observe(probe))
             except ProbeFailed as failed:
                 self._checked[key] = ProbeFailed(failed.finding)  # Without the traceback, which holds tensors.
         return self._checked[key]

@@ -23,20 +23,26 @@ def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResul
     worst = 0.0
     for trial in range(1, trials + 1):
         probe = Probe(sizes=sizes, dtype=op.contract.dtypes[0], seed=settings.seed + trial - 1)
-        case = context.case(probe)
         try:
-            observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), trial == 1)
-            outputs = context.client.outputs(probe, observation, expected)
+            context.client.start()  # A build must not keep other verifiers waiting for the GPU's memory.
+            with context.room_for(probe):
+                message, error = _run_trial(context, probe, first=trial == 1)
         except ProbeFailed as failed:
             return result(passed=False, trials=trial, message=failed.finding.message, kind=failed.finding.kind), failed
-        message, error = mismatch(expected, outputs, settings.tolerance)
-        if op.checker is not None:
-            message, error = op.checker(case, outputs), 0.0
         worst = max(error, worst)
         if message:
             return result(passed=False, trials=trial, max_abs_error=worst, message=message), None
-        del case, expected, outputs
     return result(passed=True, trials=trials, max_abs_error=worst), None
+
+
+def _run_trial(context: ProbeContext, probe: Probe, first: bool) -> tuple[str | None, float]:
+    """Return how the outputs for one seed fail the check, if they do, and their largest error."""
+    case = context.case(probe)
+    observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), first)
+    outputs = context.client.outputs(probe, observation, expected)
+    if context.op.checker is not None:
+        return context.op.checker(case, outputs), 0.0
+    return mismatch(expected, outputs, context.settings.tolerance)
 
 
 def changes_with_calls(context: ProbeContext, findings: list[Finding]) -> list[Finding]:

@@ -1,0 +1,89 @@
+"""Verifiers share a GPU's memory. A made-up GPU of 80 GiB stands in for the real one."""
+
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kgen_guard.core.settings import Settings
+from kgen_guard.gates import by_id
+from kgen_guard.probing import gpu_memory
+from support.in_process import context_for
+
+GIB = 2**30
+ON_GPU = Settings().model_copy(update={"device": "cuda:0"})
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    made_up = SimpleNamespace(total_memory=80 * GIB, uuid=uuid.uuid4(), free=80 * GIB, ours=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: made_up)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (made_up.free, made_up.total_memory))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: made_up.ours)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    return made_up
+
+
+def room(gibibytes):
+    return gpu_memory.room_for(gibibytes * GIB // 40, ON_GPU)
+
+
+def enters(gibibytes, entered):
+    with room(gibibytes):
+        entered.set()
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted", "waits"), [(40, 40, False), (45, 40, True), (500, 1, False), (5, 500, True)]
+)
+def test_a_probe_waits_only_while_the_others_leave_it_no_room(held, wanted, waits):
+    entered = threading.Event()
+    with ThreadPoolExecutor(1) as other:
+        with room(held):
+            other.submit(enters, wanted, entered)
+            assert entered.wait(0.2 if waits else 30) != waits
+        assert entered.wait(30)
+
+
+def test_many_verifiers_never_hold_more_than_the_gpu_and_all_get_their_turn():
+    inside, totals = [], []
+
+    def probe(gibibytes):
+        with room(gibibytes), room(80):
+            inside.append(gibibytes)
+            threading.Event().wait(0.01)
+            totals.append(sum(inside))
+            inside.remove(gibibytes)
+
+    with ThreadPoolExecutor(8) as verifiers:
+        list(verifiers.map(probe, [50, 20, 80, 5, 35, 50] * 4))
+    assert len(totals) == 24 and max(totals) == 80
+
+
+def test_a_failed_probe_gives_its_room_back_and_no_wait_lasts_for_ever(monkeypatch):
+    entered = threading.Event()
+    with ThreadPoolExecutor(1) as other, ExitStack() as stuck:
+        with pytest.raises(ZeroDivisionError), room(80):
+            raise ZeroDivisionError
+        other.submit(enters, 80, entered).result(30)
+        stuck.enter_context(room(80))
+        monkeypatch.setattr(gpu_memory, "_LONGEST_WAIT", 0.0)
+        assert other.submit(enters, 80, entered).result(30) is None
+
+
+@pytest.mark.parametrize(
+    ("ours", "hoards", "crowded"), [(10 * GIB, False, True), (70 * GIB, False, False), (10 * GIB, True, False)]
+)
+def test_an_oracle_that_finds_no_room_says_whether_others_took_it(gpu, ours, hoards, crowded):
+    def no_room(x):
+        raise torch.OutOfMemoryError
+
+    context = context_for("relu", no_room)
+    context.settings, gpu.free, gpu.ours = ON_GPU, GIB, ours
+    context.client.crowded, context.client.session = False, SimpleNamespace(hoards_gpu=hoards)
+    assert by_id("CMP-01").run(context, context.base).void
+    assert context.client.crowded == crowded
