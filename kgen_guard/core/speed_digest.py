@@ -8,7 +8,9 @@ _MOST_NOTES = 4
 _MOSTLY_IDLE = 0.5
 """The share of a call below which a GPU counts as waiting for the host."""
 _MUCH_IN_TORCH = 0.25
-_LOW_OCCUPANCY = 0.12
+_LOW_OCCUPANCY = 0.25
+_LOW_OCCUPANCY_WITH_PRODUCTS = 0.12
+"""Kernels on the tensor cores run well with few warps, which each hold large tiles."""
 _NEAR_MATRIX_FLOOR = 1.7
 """cuBLAS reaches about two thirds of the tensor cores' peak rate."""
 _NEAR_FLOOR = 1.35
@@ -23,11 +25,15 @@ def speed_digest(timing: Timing, report: Report) -> list[str]:
     if timing.floor_ms:
         ratio = timing.candidate_ms / timing.floor_ms
         lines.append(
-            f"Memory: {ratio:.3g} times the {timing.floor_ms:.3g} ms that moving the inputs and outputs takes."
+            f"Memory floor: {timing.floor_ms:.3g} ms, to move the inputs and outputs once. "
+            f"The call takes {ratio:.3g} times as long."
         )
     if timing.matrix_floor_ms:
-        ratio, floor = timing.candidate_ms / timing.matrix_floor_ms, f"{timing.matrix_floor_ms:.3g} ms"
-        lines.append(f"Tensor cores: {ratio:.3g} times the {floor} that the reference's matrix products take.")
+        ratio = timing.candidate_ms / timing.matrix_floor_ms
+        lines.append(
+            f"Tensor-core floor: {timing.matrix_floor_ms:.3g} ms, for the reference's matrix products. "
+            f"The call takes {ratio:.3g} times as long."
+        )
     if profile := timing.profile:
         own = f"{profile.own_us / 1000:.3g} ms in {profile.own_kernels} of its own"
         others = profile.all_kernels - profile.own_kernels
@@ -39,7 +45,7 @@ def speed_digest(timing: Timing, report: Report) -> list[str]:
     if limit := _likely_limit(timing):
         lines.append(f"Likely limit: {limit}")
     if timing.disturbed:
-        lines.append(f"The reading was disturbed: {one_line(timing.disturbed)}.")
+        lines.append("The reading was disturbed, so take times that are within 10% of each other as equal.")
     return lines
 
 
@@ -60,11 +66,15 @@ def _likely_limit(timing: Timing) -> str | None:
         return "the memory's bandwidth. Little is left to gain."
     if timing.candidate_ms <= _NEAR_MATRIX_FLOOR * (timing.matrix_floor_ms or 0):
         return "the tensor cores. Little is left to gain, except from fewer products."
-    if profile and profile.slowest and profile.slowest[0].occupancy < _LOW_OCCUPANCY:
+    low = _LOW_OCCUPANCY_WITH_PRODUCTS if timing.matrix_floor_ms else _LOW_OCCUPANCY
+    if profile and profile.slowest and profile.slowest[0].occupancy < low:
         return (
             f"too few threads at once in {one_line(profile.slowest[0].name)}. "
             "Split its work over more blocks, or give each block more warps or fewer resources."
         )
     if not (timing.floor_ms or timing.matrix_floor_ms):
         return None
-    return "neither floor. Look at other arithmetic, repeated or scattered loads, and tile sizes."
+    return (
+        "not the peak rate of the memory or the tensor cores. "
+        "Look at other arithmetic, repeated or scattered loads, and tile sizes."
+    )

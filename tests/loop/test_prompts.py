@@ -208,10 +208,11 @@ def timing(ms, floor=1.0, own_us=None, all_us=None, occupancy=0.5, **fields):
         (timing(5, own_us=1500, all_us=1500), "the host"),
         (timing(5, own_us=2000, all_us=4900), "torch's kernels"),
         (timing(1.1, own_us=1090, all_us=1090), "the memory's bandwidth"),
-        (timing(5, own_us=4900, all_us=4900), "neither floor"),
-        (timing(5), "neither floor"),
+        (timing(5, own_us=4900, all_us=4900), "not the peak rate"),
+        (timing(5), "not the peak rate"),
         (timing(5, matrix_floor_ms=3.5), "the tensor cores"),
-        (timing(5, own_us=4900, all_us=4900, occupancy=0.06), "too few threads at once in walk"),
+        (timing(5, own_us=4900, all_us=4900, occupancy=0.125), "too few threads at once in walk"),
+        (timing(5, own_us=4900, all_us=4900, occupancy=0.125, matrix_floor_ms=1), "not the peak rate"),
     ],
 )
 def test_the_digest_names_the_likely_limit(timed, limit):
@@ -224,7 +225,7 @@ def test_the_digest_says_only_what_was_measured():
     spilling = plain.gates[0].model_copy(update={"id": "RES-02", "notes": ["in bf16, k spills 96 bytes a thread"]})
     best = made_round(1, "pass", timing=timing(5, 2, 2000, 4900), report=plain.model_copy(update={"gates": [spilling]}))
     assert (
-        "Memory: 2.5 times the 2 ms that moving the inputs and outputs takes.\n"
+        "Memory floor: 2 ms, to move the inputs and outputs once. The call takes 2.5 times as long.\n"
         "Kernels: 2 ms in 1 of its own, and 2.9 ms in 1 of torch's, in a call of 5 ms.\n"
         "  walk: 2 ms in 2 launches; 1,024 blocks, 96 registers, 48 KiB shared, occupancy 50%.\n"
         "Resources: in bf16, k spills 96 bytes a thread.\n"
@@ -234,6 +235,10 @@ def test_the_digest_says_only_what_was_measured():
 def test_every_speed_prompt_has_the_baselines_that_the_first_pass_measured():
     first = made_round(1, "pass", timing=timing(5, other_baselines={"the PyTorch reference": 7.5}))
     faster = made_round(2, "pass", timing=timing(3))
-    assert "takes 3 ms, where gold takes 2 ms.\nFor comparison, the PyTorch reference takes 7.5 ms.\n" in prompt(
-        rounds=[first, faster]
-    )
+    text = prompt(rounds=[first, faster])
+    assert "takes 3 ms, where gold, the verifier's own kernel, takes 2 ms.\n" in text
+    assert "For comparison, the PyTorch reference takes 7.5 ms.\n" in text
+
+
+def test_the_prompt_gives_the_chips_limits():
+    assert "The H100 has 132 multiprocessors, and a block may use 227 KiB of shared memory" in prompt()
