@@ -107,6 +107,10 @@ class Candidate:
                 return cls._of(spec, located, entry)
             if not os.path.isdir(where) and not where.endswith(".py"):
                 raise UsageError(f"the module {one_line(where, 200)} is neither installed nor in the working folder")
+        module, _, last = spec.rpartition(".")
+        is_dotted = module and last != "py" and is_dotted_name(spec) and not os.path.lexists(spec)
+        if is_dotted and entry_points.of_module(module):
+            raise UsageError(f"put a colon before the function's name: {one_line(f'{module}:{last}', 200)}")
         path = Path(where if entry else spec)
         if os.path.isdir(path):
             return cls._of(spec, entry_points.of_folder(path), entry)

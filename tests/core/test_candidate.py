@@ -94,6 +94,7 @@ def test_an_object_is_named_so_that_a_command_finds_it_again(tmp_path, monkeypat
         ("nowhere.ops:relu", "nowhere.ops is neither installed nor in the working folder"),
         ("mylib.gone:relu", "mylib.gone is neither installed"),
         ("gone.py:relu", "gone.py does not exist"),
+        ("json.loads", "put a colon before the function's name: json:loads"),
         ("empty", "holds no Python file"),
     ],
 )

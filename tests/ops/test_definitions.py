@@ -142,6 +142,13 @@ def test_an_unusable_file_is_refused_with_its_place_and_cause(tmp_path, file, ol
         resolve_op(copied(PAGED_SUM, tmp_path, file, (old, new)))
 
 
+def test_workloads_that_are_saved_as_one_array_are_refused_as_such(tmp_path):
+    file = copied(PAGED_SUM, tmp_path) / "workload.jsonl"
+    file.write_text(json.dumps([json.loads(line) for line in file.read_text().splitlines()], indent=2))
+    with pytest.raises(UsageError, match="holds a JSON array, but must have one workload on each line"):
+        resolve_op(file.parent)
+
+
 def test_a_definition_travels_to_another_process_without_its_files(tmp_path):
     folder = copied(PAGED_SUM, tmp_path)
     sent = pickle.dumps(OpRef.of(str(folder)))

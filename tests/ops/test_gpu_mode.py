@@ -72,6 +72,7 @@ def test_a_task_as_windows_saves_it_is_the_same_task(tmp_path):
         ("task.yml", "tests:\n", "tests:\n\t", "line 8: not valid YAML"),
         ("task.yml", '"size": 1024', '"length": 1024', "tests.1 does not suit generate_input"),
         ("task.yml", '"source": "task.py"', '"source": "gone.py"', "files.1.source: .*gone.py does not exist"),
+        ("task.yml", '{"name": "task.py", "source": "task.py"}', "task.py", "files.1: it must hold named fields"),
         ("reference.py", "def ref_kernel", "def kernel", "does not define ref_kernel"),
         ("reference.py", "import torch", "import aiter", "line 1 of reference.py: ModuleNotFoundError"),
         ("reference.py", "return alpha, x", "return object(), x", r"data\[0\] is a object"),
@@ -80,6 +81,22 @@ def test_a_task_as_windows_saves_it_is_the_same_task(tmp_path):
 def test_an_unusable_task_is_refused_with_its_place_and_cause(tmp_path, file, old, new, message):
     with pytest.raises(UsageError, match=message):
         resolve_op(copied(AXPY, tmp_path, file, (old, new)))
+
+
+def test_a_task_without_tests_says_so(tmp_path):
+    misspelt = resolve_op(copied(AXPY, tmp_path, "task.yml", ("tests:", "test:")))
+    assert "nothing under `tests`" in misspelt.warnings[-1] and not resolve_op(AXPY).warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("task.yml", "is empty"), ("calls.jsonl", "give their definition"), ("", "holds no definition.json or task.yml")],
+)
+def test_what_is_no_problem_is_refused_as_what_it_is(tmp_path, name, message):
+    if name:
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=message):
+        resolve_op(tmp_path / name)
 
 
 @pytest.mark.slow

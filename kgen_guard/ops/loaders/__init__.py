@@ -98,6 +98,12 @@ def is_problem_file(path: Path) -> bool:
 def problem_files(op: str | os.PathLike[str] | Op) -> ProblemFiles | None:
     """Read a definition or a GPU MODE task. Returns None for any other op."""
     path = _problem_path(op)
+    if path and path.suffix.lower() == ".jsonl":
+        raise UsageError(one_line(f"{path} is a list of workloads, and not a problem: give their definition", 600))
+    if path and os.path.isdir(path):
+        raise UsageError(
+            one_line(f"the folder {path} holds no {' or '.join(_IN_A_FOLDER)}: name the problem's file", 600)
+        )
     return _READERS[path.suffix.lower()](path) if path and path.suffix.lower() in _READERS else None
 
 

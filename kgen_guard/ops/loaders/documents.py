@@ -29,6 +29,8 @@ def parse_json(text: str, file: object, first_line: int = 1) -> Any:
 
 def validated(model: type[_Model], fields: Any, where: object) -> _Model:
     """Return the fields as a `model`. Raises UsageError, naming the first field that is wrong."""
+    if fields is None:
+        raise UsageError(one_line(f"{where} is empty", 600))
     if not isinstance(fields, dict):
         raise UsageError(one_line(f"{where} must hold named fields, and not a {type(fields).__name__}", 600))
     try:
@@ -36,6 +38,8 @@ def validated(model: type[_Model], fields: Any, where: object) -> _Model:
     except ValidationError as error:
         fault = error.errors()[0]
         message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "model_type":
+            message = "it must hold named fields"
         given = "" if isinstance(fault["input"], dict) else f", not {one_line(repr(fault['input']), 60)}"
         field = ".".join(map(str, fault["loc"]))
         raise UsageError(one_line(f"{where}: {field}: {message[0].lower()}{message[1:]}{given}", 600)) from None

@@ -125,8 +125,10 @@ def _workload_files(path: Path, name: str) -> list[Path]:
 
 def _workloads(file: Path, name: str) -> list[tuple[str, WorkloadEntry]]:
     """Read a file whose lines are workloads, or traces that hold one."""
-    found = []
-    for number, line in enumerate(read_document(file, "list of workloads").split("\n"), 1):
+    found, text = [], read_document(file, "list of workloads")
+    if text.lstrip().startswith("["):
+        raise UsageError(one_line(f"{file} holds a JSON array, but must have one workload on each line", 600))
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip("\ufeff \t"):
             continue
         where, fields = f"{file}, line {number}", parse_json(line.lstrip("\ufeff"), file, number)

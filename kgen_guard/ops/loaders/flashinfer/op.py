@@ -128,7 +128,10 @@ class _Loader:
                 f"The recorded tensors of {absent} workloads are absent, or only Git LFS pointers. Others are drawn."
             )
         if not workloads:
-            self._warnings.append(f"No workloads were found, so variable axes go up to {_LIMIT_WITHOUT_WORKLOADS}.")
+            self._warnings.append(
+                "No workloads were found in a .jsonl file beside the definition or in its trace folder, "
+                f"so variable axes go up to {_LIMIT_WITHOUT_WORKLOADS}."
+            )
         return workloads
 
     def _workload(self, entry: WorkloadEntry, space: SizeSpace, inputs: Mapping[str, TensorSpec]) -> Workload:

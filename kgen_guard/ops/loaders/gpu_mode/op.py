@@ -109,6 +109,8 @@ class _Loader:
             only_returns_count=True,
         )
         op = FunctionOp(self._module.ref_kernel, described)
+        if not files.task.tests:
+            op.warnings += ("The task lists nothing under `tests`, so only its benchmarks' sizes count as its own.",)
         if _checks_properties(files.modules["reference"]):
             op.checker = partial(_check, op, self._module.check_implementation)
             op.warnings += ("The task accepts any result with certain properties, so its own check judges values.",)
