@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from kgen_guard.core.records import Probe
 from kgen_guard.core.text import one_line
 from kgen_guard.numerics.budget import spread
 from kgen_guard.numerics.derivation import Derivation, ExpectedOutputs, floating, oracle_precision
+from kgen_guard.numerics.result_cache import ResultCache
 from kgen_guard.numerics.unread import with_unread_poisoned
 from kgen_guard.ops import integers
 from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
@@ -30,35 +30,8 @@ _T = TypeVar("_T")
 LARGE = 2**20
 """Probes with more work than this are built and judged on the GPU, if there is one, and are not cached."""
 _SLICE = 2**25
-_CACHE_ELEMENTS = 2**25
 _ORDINARY = ("own", "signed")
-
-
-class _Cache:
-    """The most recent results of all ops, so that a second candidate for an op costs no oracle runs."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[object, tuple[Any, int]] = OrderedDict()
-        self._elements = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: object, elements: int, compute: Callable[[], _T]) -> _T:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                found: _T = self._entries[key][0]
-                return found
-        value = compute()
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = (value, elements)
-                self._elements += elements
-            while self._elements > _CACHE_ELEMENTS:
-                self._elements -= self._entries.popitem(last=False)[1][1]
-        return value
-
-
-_CACHE = _Cache()
+_CACHE = ResultCache(2**29)
 _SWITCHES = threading.RLock()
 
 
@@ -189,7 +162,7 @@ class Oracle:
         if self.is_large(probe) or not self.remembers:
             return compute()
         key = (what, self.op.cache_key, self.frozen_weights, probe.model_dump_json())
-        return _CACHE.get(key, 4 * self.op.work(probe.sizes) + 1024, compute)
+        return _CACHE.get(key, compute)
 
 
 def values_of(probe: Probe) -> Probe:
