@@ -21,7 +21,7 @@ from kgen_guard.emulator.language import Bindings
 from kgen_guard.emulator.memory import Buffer, Memory
 from kgen_guard.emulator.signals import CannotRun, Divergence
 from kgen_guard.emulator.tensors import as_tensor
-from kgen_guard.toolchain.compilation import Specialisation
+from kgen_guard.toolchain.compilation import LANGUAGE_LOCK, Specialisation
 
 _LANES_IN_FLIGHT = 2**18
 _FIRST_GROUP = 32
@@ -62,7 +62,7 @@ class Emulator:
         buffers += [Buffer.of_storage("a tensor passed by address", storage) for storage in exposed]
         self.builder.memory = Memory(buffers, partial(self._note_stray, kernel), self.poison)
         try:
-            with self.language.installed(), np.errstate(all="ignore"):
+            with LANGUAGE_LOCK, self.language.installed(), np.errstate(all="ignore"):
                 self._run(launch)
         except MisalignedDescriptor:
             raise

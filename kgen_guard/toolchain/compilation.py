@@ -21,6 +21,8 @@ from triton.runtime.jit import create_function_from_signature
 from kgen_guard.core.chips import Chip
 
 COMPILER_THREADS = "kgen-guard-compiler"
+LANGUAGE_LOCK = threading.RLock()
+"""Held while the emulator has changed `triton.language`, and while the compiler's front end uses it."""
 _TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:]*: tensor<[\dx]+xf32>")
 
 
@@ -119,4 +121,11 @@ class Specialisation:
     def compile(self) -> Any:
         """Compile to a cubin."""
         source, options = self._source()
+        make_ir = source.make_ir
+
+        def locked_make_ir(*args: Any) -> Any:
+            with LANGUAGE_LOCK:
+                return make_ir(*args)
+
+        source.make_ir = locked_make_ir
         return triton.compile(source, target=gpu_target(self.chip), options=options.__dict__)

@@ -143,8 +143,8 @@ class GateRunner:
         gates = [gate for gate in sorted(self._gates, key=lambda gate: gate.cost) if gate.id not in verdicts.waived]
         if self._client.compiles_each_shape:
             self.notes.append(_FEWER_SHAPES)
-        if self._client.only_triton and not self._settings.emulated and not self._settings.fail_fast:
-            later = [probe for gate in gates if gate.compile_ahead for probe in gate.probes(context.scratch())]
+        if self._client.only_triton and not self._settings.fail_fast:
+            later = [probe for gate in gates if self._compiles(gate) for probe in gate.probes(context.scratch())]
             compile_ahead(context, sorted(later, key=lambda probe: not self._is_on_task(probe)))
         self._run_gates(gates, on_task=True)
         if _VALUES not in verdicts.waived and not verdicts.builders[_VALUES].probes and not self._must_stop():
@@ -183,6 +183,13 @@ class GateRunner:
             self.loose = loose_check(context)[0]
         self._route(by_id(_VALUES), context.take_violations())
         return True
+
+    def _compiles(self, gate: Gate) -> bool:
+        """Return whether the code for a gate's probes is worth compiling ahead."""
+        if not self._settings.emulated:
+            return gate.compile_ahead
+        # Only RES-02 compiles here. Layers that are left to torch would run once more, at that gate's large sizes.
+        return gate.id == "RES-02" and not self.context.op.contract.torch_layers
 
     def _is_on_task(self, probe: Probe) -> bool:
         """Return whether a probe stays on the task, or differs from it only in the sizes that stand in for it."""

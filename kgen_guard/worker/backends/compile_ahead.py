@@ -16,18 +16,21 @@ _SWITCH_SECONDS = 5e-4
 class CompileAhead:
     """Compiles Triton launches into the disk cache, where the real launch finds them."""
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, emulated: bool) -> None:
         self._chip, self._pool = chip, compile_pool()
+        self._build = Specialisation.compile if emulated else _build
         self._begun: set[str] = set()
-        self._jobs: dict[str, Future[None]] = {}
+        self._jobs: dict[str, Future[Any]] = {}
 
     def begin(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with suppress(Exception):  # The real launch will raise it again.
-            launch = Specialisation.bind(kernel, self._chip, args, kwargs)
-            if (key := _key(launch)) not in self._begun:
-                sys.setswitchinterval(_SWITCH_SECONDS)  # Or each torch call would wait 5 ms for the interpreter.
-                self._begun.add(key)
-                self._jobs[key] = self._pool.submit(_build, launch.without_tensors())
+            self.submit(Specialisation.bind(kernel, self._chip, args, kwargs))
+
+    def submit(self, launch: Specialisation) -> None:
+        if (key := _key(launch)) not in self._begun:
+            sys.setswitchinterval(_SWITCH_SECONDS)  # Or each torch call would wait 5 ms for the interpreter.
+            self._begun.add(key)
+            self._jobs[key] = self._pool.submit(self._build, launch.without_tensors())
 
     def claim(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Wait for the job of a launch that is about to be made, or cancel the job if it has not started."""

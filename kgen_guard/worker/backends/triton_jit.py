@@ -41,7 +41,7 @@ class TritonBackend:
         """Every launch that is really made runs inside `with work()`."""
         self._own, self._chip = own, CHIPS[load.target]
         self._emulator, self._fake_cuda, self._work = emulator, fake_cuda, work
-        self._ahead = CompileAhead(CHIPS[load.built_for])
+        self._ahead = CompileAhead(CHIPS[load.built_for], emulated=emulator is not None)
         self._unspecialised: dict[Any, Any] = {}
         self._errors: dict[str, Exception] = {}
         """How launches fail, by their compiled code. One that is not really made must fail in the same way."""
@@ -141,6 +141,8 @@ class TritonBackend:
                 with self._attempt(lambda: launch):
                     _run_emulated(self._emulator, launch, grid, self._fake_cuda.exposed.values())
                 self._note_tf32(launch.kernel, self._emulator.builder.used_tf32)
+            elif self._mode == "prepare":
+                self._ahead.submit(launch)
             else:
                 self._skip(launch)
         self._count(launch.kernel)
@@ -234,7 +236,7 @@ class TritonBackend:
         if self._emulator is None and self._call.autotune:
             with _disable_current_modes():  # Its benchmark's own buffers and streams are not the candidate's.
                 return self._tune_for_real(tuner, *args, **kwargs)
-        compiling = self._mode == "compile"
+        compiling = self._mode == "compile" or (self._mode == "prepare" and self._emulator is not None)
         if compiling:
             self._to_compile.append([])
         self._config_count = len(configs)
