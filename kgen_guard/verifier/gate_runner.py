@@ -143,7 +143,8 @@ class GateRunner:
         gates = [gate for gate in sorted(self._gates, key=lambda gate: gate.cost) if gate.id not in verdicts.waived]
         if self._client.compiles_each_shape:
             self.notes.append(_FEWER_SHAPES)
-        if self._client.only_triton and not self._settings.fail_fast:
+        may_stop_soon = self._settings.fail_fast and not (self.loose.passed and context.base_passes)
+        if self._client.only_triton and not may_stop_soon:
             later = [probe for gate in gates if self._compiles(gate) for probe in gate.probes(context.scratch())]
             compile_ahead(context, sorted(later, key=lambda probe: not self._is_on_task(probe)))
         self._run_gates(gates, on_task=True)

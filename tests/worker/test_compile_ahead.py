@@ -1,13 +1,21 @@
-"""Compiling ahead imports the candidate a second time, which must leave the first import working."""
+"""Compiling ahead imports the candidate a second time, and must disturb neither the first import nor the emulator."""
+
+from concurrent.futures import wait
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
 from kgen_guard.core.candidate import Candidate
+from kgen_guard.core.chips import CHIPS
 from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
+from kgen_guard.emulator.launch import Emulator
 from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import open_client
 from kgen_guard.probing.context import ProbeContext
+from kgen_guard.toolchain.compilation import LANGUAGE_LOCK, Specialisation, compile_pool
 
 CUSTOM_OP = """
 import torch
@@ -34,3 +42,18 @@ def test_a_custom_op_still_runs_after_compiling_ahead():
         assert context.passes(probe)
         client.prepare(probe, context.case(probe))
         assert context.passes(probe.but(seed=1))
+
+
+@triton.jit
+def fill_kernel(x_ptr, VALUE: tl.constexpr):
+    tl.store(x_ptr + tl.arange(0, 16), VALUE)
+
+
+def test_the_compilers_front_end_waits_while_the_emulator_has_changed_the_language(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launch = Specialisation.bind(fill_kernel, CHIPS["sm_90"], (torch.zeros(16), 7), {})
+    with compile_pool() as threads:
+        with LANGUAGE_LOCK, Emulator(launch.chip).language.installed():
+            job = threads.submit(launch.compile)
+            assert not wait([job], 0.5).done
+        assert job.result().asm["cubin"]
