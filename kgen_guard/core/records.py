@@ -337,7 +337,7 @@ class Report(Record):
     untimed: str | None = None
     """Why a kernel that passed has no timing, although one was asked for."""
     crowded: bool = False
-    """Whether a probe past 2^31 elements was void, because other processes held the GPU's memory."""
+    """Whether a probe could not run, because other processes held the GPU's memory."""
 
     @property
     def passed(self) -> bool:

@@ -98,7 +98,7 @@ class CandidateClient:
         """Whether CuPy has launched a kernel of the candidate's."""
         self.coverage = Coverage()
         self.crowded = False
-        """Whether a probe was void because other processes held the GPU's memory."""
+        """Whether a probe could not run because other processes held the GPU's memory."""
         self.last_loose_run: tuple[Probe, Observation] | None = None
         self._output_bytes: dict[str, int] = {}
         """By a probe's sizes, the room that the last call's outputs took."""
@@ -340,8 +340,8 @@ class CandidateClient:
         if failure.kind == "unsupported" or failure.kind == "too_slow":
             return NotRun(message, failure.kind)
         if failure.kind == "out_of_memory":
+            self.crowded |= failure.shortage
             if probe is not None and probe.repeats > 1:
-                self.crowded |= failure.shortage
                 return VoidProbe("the GPU has no room for this size")
             if failure.shortage:
                 return NotRun(f"{OUT_OF_MEMORY}, which other processes hold", "machine_fault")

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 
 import torch
 
+from kgen_guard.core.errors import is_out_of_memory
 from kgen_guard.core.settings import Settings
 
 _SHARES = 16
@@ -36,7 +37,10 @@ def is_crowded(settings: Settings) -> bool:
     """Return whether other processes hold over a quarter of the GPU's memory."""
     if settings.emulated:
         return False
-    free, total = torch.cuda.mem_get_info(settings.device)
+    try:
+        free, total = torch.cuda.mem_get_info(settings.device)
+    except RuntimeError as error:  # There may be no room even for this process's context.
+        return is_out_of_memory(error)
     return total - free - torch.cuda.memory_reserved(settings.device) > total / 4
 
 

@@ -96,6 +96,7 @@ class GateRunner:
         except VoidProbe as void:
             verdicts.give_up(f"the problem cannot be judged on its own inputs: {void}", "unusable_problem")
         except torch.OutOfMemoryError:
+            self.context.note_lack_of_room()
             verdicts.give_up(f"{OUT_OF_MEMORY} in the verifier", self._client.out_of_memory_code)
         except Exception as error:
             log.debug("The verifier failed.", exc_info=True)

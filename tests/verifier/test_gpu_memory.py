@@ -9,9 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.gates import by_id
+from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing import gpu_memory
+from kgen_guard.probing.client import CandidateClient
+from kgen_guard.sandbox.protocol import Failure
 from support.in_process import context_for
 
 GIB = 2**30
@@ -87,3 +91,13 @@ def test_an_oracle_that_finds_no_room_says_whether_others_took_it(gpu, ours, hoa
     context.client.crowded, context.client.session = False, SimpleNamespace(hoards_gpu=hoards)
     assert by_id("CMP-01").run(context, context.base).void
     assert context.client.crowded == crowded
+
+
+@pytest.mark.parametrize("repeats", [1, 1000])
+@pytest.mark.parametrize("taken_by_others", [True, False])
+def test_a_kernel_that_finds_the_gpu_taken_marks_the_run_as_crowded(repeats, taken_by_others):
+    op = resolve_op("relu")
+    client = CandidateClient(None, op)
+    failure = Failure(kind="out_of_memory", message="full", shortage=taken_by_others)
+    client.error_for(failure, Probe(sizes=op.aligned, repeats=repeats))
+    assert client.crowded == taken_by_others
