@@ -21,6 +21,15 @@ def test_only_the_operators_that_the_source_names_are_declared(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("called", "header"),
+    [("relu_", "relu"), ("add_out", "add"), ("zeros_symint_outf", "zeros"), ("_softmax", "_softmax")],
+)
+def test_each_form_of_an_operator_brings_its_header(called, header, tmp_path):
+    with_light_headers({"cpp_sources": f"at::{called}(x);"}, tmp_path)
+    assert f"<ATen/ops/{header}.h>" in (tmp_path / "torch/types.h").read_text()
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"cpp_sources": "#define N 4\n" + PLAIN},

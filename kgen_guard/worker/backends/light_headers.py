@@ -12,6 +12,10 @@ import torch
 _INCLUDE = Path(torch.__file__).with_name("include")
 _TYPES = _INCLUDE / "torch/csrc/api/include/torch/types.h"
 _BASICS = ("ATen/core/Tensor.h", "ATen/DeviceGuard.h", "ATen/Dispatch.h", "ATen/TensorOperators.h", "ATen/ops/zeros.h")
+_ONLY_NAMED_OPERATORS = "#ifndef AT_PER_OPERATOR_HEADERS\n#define AT_PER_OPERATOR_HEADERS\n#endif\n"
+"""Without this, several of ATen's headers include the declarations of all its operators."""
+_VARIANT = re.compile(r"(?:_symint)?(?:_outf?|_)?$")
+"""The ending by which a form of an operator, such as `relu_` or `add_out`, differs from its header's name."""
 _BINDINGS = "#include <torch/csrc/Exceptions.h>\n#include <torch/csrc/utils/pybind.h>\n"
 _NEEDS_THE_REAL_ONES = re.compile(
     # These would compile, but mean something else: torch's own factories differ from ATen's here.
@@ -33,14 +37,16 @@ def with_light_headers(options: dict[str, Any], folder: Path) -> dict[str, Any] 
         return None
     if _NEEDS_THE_REAL_ONES.search(cpp + cuda) or _sets_a_macro_first(cpp) or _sets_a_macro_first(cuda):
         return None
-    operators = (f"ATen/ops/{name}.h" for name in sorted(set(re.findall(r"\b[a-z_]\w{0,80}\b", f"{cpp}\n{cuda}"))))
+    names = {_VARIANT.sub("", name) for name in re.findall(r"\b[a-z_]\w{0,80}\b", f"{cpp}\n{cuda}")}
+    operators = (f"ATen/ops/{name}.h" for name in sorted(names))
     headers = [*_BASICS, *(header for header in operators if (_INCLUDE / header).is_file())]
     declarations = re.sub(r"^#include <(?:ATen|torch)/.*$", "", _TYPES.read_text(), flags=re.MULTILINE)
     bindings = _BINDINGS
     if not re.search(r"pybind11|PYBIND11|\bpy\s*::", cuda):
         bindings = f"#ifndef __CUDACC__\n{_BINDINGS}#endif\n"
     (folder / "torch").mkdir(parents=True, exist_ok=True)
-    (folder / "torch/types.h").write_text("".join(f"#include <{header}>\n" for header in headers) + declarations)
+    includes = "".join(f"#include <{header}>\n" for header in headers)
+    (folder / "torch/types.h").write_text(_ONLY_NAMED_OPERATORS + includes + declarations)
     (folder / "torch/extension.h").write_text(
         f"#pragma once\n#include <torch/types.h>\n#include <Python.h>\n{bindings}"
     )
