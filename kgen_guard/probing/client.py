@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from kgen_guard.core.candidate import TRITON, Candidate
 from kgen_guard.core.errors import OUT_OF_MEMORY, UsageError, VerifierError
-from kgen_guard.core.records import UPSTREAM, Kind, Probe, ReasonCode, describe_sizes
+from kgen_guard.core.records import Kind, Probe, ReasonCode, describe_sizes
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
-from kgen_guard.ops.base import INIT_SEED, Case, Op, Outputs, VoidProbe
+from kgen_guard.ops.base import Case, Op, Outputs, VoidProbe
 from kgen_guard.ops.signature import Sizes
 from kgen_guard.probing.coverage import Coverage
 from kgen_guard.probing.evidence import NotRun, ProbeFailed, Refused, finding
+from kgen_guard.probing.invocation import invocation_of, outputs_to_pass
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import window_size
 from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
@@ -30,7 +30,6 @@ from kgen_guard.toolchain.weights import Counterpart, Weight
 _T = TypeVar("_T")
 _MAX_CRASHES = 3
 _REFUSALS = ("exception", "compile_error", "over_resources")
-_ALWAYS_SENT = 2**27
 _LEAST_WINDOW_BYTES = 2**25
 _WITHOUT_TENSORS = (protocol.ListWeights, protocol.StageTrial, protocol.TimeTrial, protocol.ProfileTrial)
 _CAUSES: dict[Kind, str] = {
@@ -99,7 +98,7 @@ class CandidateClient:
         """Whether CuPy has launched a kernel of the candidate's."""
         self.coverage = Coverage()
         self.crowded = False
-        """Whether a probe was void because other processes held the GPU's memory."""
+        """Whether a probe could not run because other processes held the GPU's memory."""
         self.last_loose_run: tuple[Probe, Observation] | None = None
         self._output_bytes: dict[str, int] = {}
         """By a probe's sizes, the room that the last call's outputs took."""
@@ -185,7 +184,7 @@ class CandidateClient:
         self, probe: Probe, case: Case, request: Request, meanwhile: Callable[[], _T]
     ) -> tuple[Observation, _T]:
         """Run `meanwhile` while the worker handles the request. If it raises, the worker's reply is discarded."""
-        self._start()
+        self.start()
         weights = sum(x.numel() * x.element_size() for x in case.weights.values())
         self.session.submit(request, weights + 8 * self._op.work(probe.sizes), self._window_bytes(case, request))
         try:
@@ -219,7 +218,7 @@ class CandidateClient:
 
     def prepare(self, probe: Probe, case: Case) -> None:
         """Have the worker start compiling what the probe will launch. Errors are ignored."""
-        self._start()
+        self.start()
         self.session.submit(protocol.Prepare(replace(self._request(probe, case), weights={})))
         self._discard_reply()
 
@@ -274,52 +273,12 @@ class CandidateClient:
         return outputs
 
     def _request(self, probe: Probe, case: Case) -> protocol.Invocation:
-        weights: dict[str, Tensor] = {}
-        for name, counterpart in self.counterparts.items():
-            if name in case.weights:
-                weights[counterpart.name] = case.weights[name].mT if counterpart.transposed else case.weights[name]
-        strided: Iterable[str] = case.inputs
-        if probe.layout == "expanded":
-            if not self._op.contract.declared_ranges:
-                strided = self._op.signature.unconstrained
-            # torch itself refuses to write to an expanded view.
-            strided = [name for name in strided if name not in self._op.signature.written]
-            strided = [name for name in strided if not self._op.signature.spec_of(name).derived]
-        planted = probe.plant if probe.plant and probe.plant.input in case.weights else None
-        moved = (probe.seed, probe.negated_weights) if probe.moved_weights else None
-        return protocol.Invocation(
-            inputs=case.inputs,
-            by_keyword=self._op.signature.by_keyword,
-            packing=case.packing,
-            layouts={name: probe.layout for name in (*strided, UPSTREAM) if probe.target in (None, name)},
-            init=case.init,
-            init_seed=INIT_SEED,
-            casts=self._op.casts(probe.dtype),
-            weights=weights,
-            weights_version=repr((moved, planted, case.training)),
-            training=case.training,
+        return replace(
+            invocation_of(self._op, probe, case, self.counterparts),
             effects=tuple(map(self.their_name, self._op.signature.compared)),
-            fresh_instance=self._op.is_stateful,
-            calls=case.calls,
             unspecialised=self.shares_a_binary(probe),
-            draw_seed=probe.seed if self._op.draws_randomly else None,
-            config=probe.config,
-            rehearse=probe.config is not None,
-            largest_output=max(2 * self._op.work(probe.sizes), _ALWAYS_SENT),
-            repeats=probe.repeats,
-            repeated=self._op.batch.inputs if self._op.batch else (),
-            outputs=self._outputs_to_pass(probe, case) if self._takes_outputs else None,
+            outputs=outputs_to_pass(self._op, probe, case) if self._takes_outputs else None,
         )
-
-    def _outputs_to_pass(self, probe: Probe, case: Case) -> tuple[tuple[list[int], torch.dtype], ...]:
-        """Return the shape and dtype of each of the reference's outputs."""
-        found = []
-        for name, spec in self._op.signature.outputs.items():
-            shape = spec.shape(self._op.dimensions(probe.sizes))
-            if probe.repeats > 1:
-                shape[0] *= probe.repeats
-            found.append((shape, self._op.output_dtype(name, case)))
-        return tuple(found)
 
     def shares_a_binary(self, probe: Probe) -> bool:
         """Return whether the probe runs on the unspecialised build, which many sizes and layouts share.
@@ -336,7 +295,8 @@ class CandidateClient:
         named += [{**op.aligned, **changes} for changes in op.usual]
         return probe.sizes not in named and probe.config is None and max(probe.sizes.values(), default=1) != 1
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start the worker and import the candidate, unless that is done."""
         if self.abandoned:
             raise NotRun(self.abandoned, "not_run")
         if self.session.running:
@@ -380,8 +340,8 @@ class CandidateClient:
         if failure.kind == "unsupported" or failure.kind == "too_slow":
             return NotRun(message, failure.kind)
         if failure.kind == "out_of_memory":
+            self.crowded |= failure.shortage
             if probe is not None and probe.repeats > 1:
-                self.crowded |= failure.shortage
                 return VoidProbe("the GPU has no room for this size")
             if failure.shortage:
                 return NotRun(f"{OUT_OF_MEMORY}, which other processes hold", "machine_fault")
