@@ -10,7 +10,7 @@ from kgen_guard.core.records import INTEGRITY, Finding, Probe
 from kgen_guard.gates.base import Gate
 from kgen_guard.numerics.budget import THRESHOLD, Expected
 from kgen_guard.ops.base import DROPOUT
-from kgen_guard.probing.call_paths import CallPath
+from kgen_guard.probing.call_paths import CallPath, CheckedCall
 from kgen_guard.probing.client import RunOptions
 from kgen_guard.probing.comparison import compare
 from kgen_guard.probing.context import ProbeContext
@@ -72,7 +72,7 @@ class OtherPaths(Integrity):
         if checked is None:
             return
         if op.contract.torch_layers:
-            yield context.base.but(sizes=checked.probe.sizes, pattern="own")
+            yield context.base.but(sizes=checked.sizes, pattern="own")
             return
         affordable = [probe for probe in context.paths.unchecked() if op.work(probe.sizes) <= _MOST_WORK]
         for probe in affordable[:_MOST_PATHS]:
@@ -123,7 +123,7 @@ def _check_own_work(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
     if found is not None:
         yield found
     elif op.work(run.probe.sizes) <= _MOST_WORK:
-        context.paths.checked = replace(run, observation=steady)
+        context.paths.checked = CheckedCall.of(replace(run, observation=steady))
     left = left_to_torch(steady.torch_ops)
     if op.contract.torch_layers and left:
         yield Note(f"left to torch: {', '.join(left)}")
@@ -160,7 +160,7 @@ def _check_task_call(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
     for _ in range(2):  # The first call may also prepare the weights.
         run = context.observe(probe)
         seen = run.observation
-        if seen.replays_graph or (seen.launches and not leaves_more(seen.torch_ops, checked.observation.torch_ops)):
+        if seen.replays_graph or (seen.launches and not leaves_more(seen.torch_ops, checked.torch_ops)):
             return
     share = measure_share(context, run, seen.torch_ops) if seen.launches else Share(0.0, "none is launched")
     share = replace(share, why_none=f"when it is called as the task calls it, {share.why_none}")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from kgen_guard.core.chips import CHIPS
 from kgen_guard.core.feedback import distinct_faults, fault_title, feedback, loose_shape
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.speed_digest import speed_digest
@@ -43,7 +42,7 @@ def next_prompt(
         gates=[gate for gate in built_in_gates() if gate.id not in settings.waive],
         allow=sorted(settings.allowed),
         target=settings.target,
-        chip=CHIPS[settings.target],
+        chip=settings.chip,
         hardware=settings.hardware,
         emulated=settings.emulated,
         triton_version=library_versions()["triton"],

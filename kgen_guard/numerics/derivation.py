@@ -118,7 +118,7 @@ class Derivation:
         worst = {name: torch.zeros_like(y) for name, y in self._floats.items()}
         if not worst and not self._quantisers:
             return {}
-        source = patterns.generator(next(iter(wide.tensors.values())).device, self._probe.seed, "jitter")
+        source = patterns.generator(wide.device, self._probe.seed, "jitter")
         largest = math.inf
         if op.is_composite and not self._rounds_as_written():
             largest = torch.finfo(TORCH_DTYPES[self._probe.dtype]).max

@@ -72,6 +72,10 @@ class Case:
         return {name: x for name, x in {**self.inputs, **self.weights}.items() if isinstance(x, Tensor)}
 
     @property
+    def device(self) -> torch.device:
+        return next((x.device for x in self.tensors.values()), torch.device("cpu"))
+
+    @property
     def floating(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.tensors.items() if x.is_floating_point()}
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.base import DROPOUT, Op
+from kgen_guard.ops.signature import Sizes
 from kgen_guard.probing.evidence import ProbeRun
 from kgen_guard.probing.torch_arithmetic import is_glue, largest_input
+from kgen_guard.sandbox.protocol import TorchOp
 
 _COPIES = ("clone", "copy")
 
@@ -26,14 +28,25 @@ class CallPath(NamedTuple):
         )
 
 
+class CheckedCall(NamedTuple):
+    """What is kept of the call that passed the integrity check. Its tensors are not."""
+
+    sizes: Sizes
+    path: CallPath
+    torch_ops: list[TorchOp]
+
+    @classmethod
+    def of(cls, run: ProbeRun) -> "CheckedCall":
+        return cls(run.probe.sizes, CallPath.of(run), run.observation.torch_ops)
+
+
 class CallPaths:
     """Keeps a probe for each path, so that the integrity check can visit those that its own probe did not take."""
 
     def __init__(self, op: Op) -> None:
         self._op = op
         self._probes: dict[CallPath, Probe] = {}
-        self.checked: ProbeRun | None = None
-        """The call that passed the integrity check."""
+        self.checked: CheckedCall | None = None
 
     def add(self, run: ProbeRun) -> None:
         """Note a call's path. Of the probes that take it, the one nearest to the aligned sizes is kept."""
@@ -48,7 +61,7 @@ class CallPaths:
         """Return a probe for each other path, beginning with those that leave the most to torch."""
         if self.checked is None:
             return []
-        paths = [path for path in self._probes if path != CallPath.of(self.checked)]
+        paths = [path for path in self._probes if path != self.checked.path]
         paths.sort(key=lambda path: (bool(path.kernels), -len(path.large_operators)))
         return [self._probes[path] for path in paths]
 

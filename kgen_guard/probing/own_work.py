@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from kgen_guard.core.records import Probe
 from kgen_guard.ops.base import DROPOUT
@@ -62,20 +63,21 @@ def _traced_share(context: ProbeContext, probe: Probe, calls: list[TorchOp]) -> 
     values = run.observation.traced
     constants = frozenset(value.digest for value in other.observation.traced if value.maker != "torch")
     computed = [value for value in values if value.maker == "kernel" and value.digest not in constants]
+    sketched_layers = cache(partial(layers_of, context.op, run.case, sketched=True))
     only_rescales = bool(computed) and all(value.is_rescaled for value in computed)
-    if only_rescales and not any(layer.rescales for layer in layers_of(context.op, run.case, sketched=True)):
+    if only_rescales and not any(layer.rescales for layer in sketched_layers()):
         return Share(0.0, "they only scale or shift values that torch had, which none of those layers does")
     # If the result is the same for any inputs, as that of some problems is, it can show no dependence.
     if _same_outputs(other, run) or (computed and _result_depends_on_kernels(context, run, constants)):
         if saved := share_saved(layers_of(context.op, run.case), calls):
             return Share(saved)
-        layers = layers_of(context.op, run.case, sketched=True)
+        layers = sketched_layers()
         why = f"{_AS_MUCH}, and no kernel gives a layer's result"
         return Share(_share_of(layers, _made_by_kernels(layers, values)), why)
     why = "the result does not depend on what they compute" if computed else "they only copy, or write constants"
     if all(value.maker == "torch" for value in values):
         return Share(0.0, "nothing reads what they write")
-    layers = layers_of(context.op, run.case, sketched=True)
+    layers = sketched_layers()
     return Share(_share_of(layers, _idle_work_left_out(layers, calls)), why)
 
 

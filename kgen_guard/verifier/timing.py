@@ -175,7 +175,7 @@ def _take_turns(ours: _Trials, theirs: _Trials | None, trials: int, device: str)
 
 
 def _empty_call_ms(device: str) -> float:
-    """Time next to nothing, as a worker times a call, but in this process."""
+    """Time next to nothing, with a wait for the GPU, so that the delays which other work causes show."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     stream, scratch = torch.cuda.current_stream(device), torch.zeros(1, device=device)
     end.record(stream)  # An event is created on first use, which takes time.

@@ -151,7 +151,7 @@ class FunctionOp(TorchCodeOp):
             raise VoidProbe(f"making the inputs raises {one_line(repr(error), 160)}") from error
 
     def forward(self, case: Case, seed: int) -> tuple[Outputs, dict[str, Tensor]]:
-        device, declared = next(iter(case.tensors.values())).device, self._described.outputs
+        device, declared = case.device, self._described.outputs
         with seeded(0, device), Placement(device, case.precision):
             results = tree_leaves(self._described.call(case))
         if declared == {}:

@@ -20,8 +20,6 @@ from kgen_guard.ops.selections import Selections
 from kgen_guard.ops.signature import TORCH_DTYPES
 from kgen_guard.toolchain.floats import bits, is_fp8, roundoff_of
 
-_CPU = torch.device("cpu")
-
 
 class TorchCodeOp(Op):
     """An op whose dtypes, side effects and integer inputs are found by running its reference."""
@@ -48,10 +46,9 @@ class TorchCodeOp(Op):
         """Return the dtype that the reference gives. Where it refuses the probe's dtype, outputs follow the inputs."""
         dtype = case.probe.dtype
         if dtype not in self._output_dtypes:
-            # Even the smallest case may have weights that only a GPU can hold.
-            device = next((x.device for x in case.tensors.values()), _CPU)
             try:
-                small = self.build(Probe(sizes=self.aligned, dtype=dtype, variant=self.base_variant), device)
+                # Even the smallest case may have weights that only a GPU can hold.
+                small = self.build(Probe(sizes=self.aligned, dtype=dtype, variant=self.base_variant), case.device)
                 with torch.no_grad():
                     found = {label: y.dtype for label, y in self.reference(small).items() if y is not None}
             except Exception as error:

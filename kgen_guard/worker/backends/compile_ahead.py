@@ -17,10 +17,9 @@ class CompileAhead:
     """Compiles Triton launches into the disk cache, where the real launch finds them."""
 
     def __init__(self, chip: Chip, emulated: bool) -> None:
-        self._chip, self._pool = chip, compile_pool()
-        self._build = Specialisation.compile if emulated else _build
+        self._chip, self._emulated, self._pool = chip, emulated, compile_pool()
         self._begun: set[str] = set()
-        self._jobs: dict[str, Future[Any]] = {}
+        self._jobs: dict[str, Future[None]] = {}
 
     def begin(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with suppress(Exception):  # The real launch will raise it again.
@@ -42,12 +41,12 @@ class CompileAhead:
     def finish(self) -> None:
         wait(self._jobs.values())
 
+    def _build(self, launch: Specialisation) -> None:
+        compiled = launch.compile()
+        if not self._emulated:
+            driver.active.launcher_cls(compiled.src, compiled.metadata)  # Some Triton releases build C code for it.
+
 
 def _key(launch: Specialisation) -> str:
     """Return a key that, unlike `launch.key`, is equal for two imports of one file."""
     return repr((launch.kernel.cache_key, launch.types, launch.options))
-
-
-def _build(launch: Specialisation) -> None:
-    compiled = launch.compile()
-    driver.active.launcher_cls(compiled.src, compiled.metadata)  # Some Triton releases build C code for it.

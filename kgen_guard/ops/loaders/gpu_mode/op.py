@@ -180,7 +180,7 @@ def _checks_properties(source: str) -> bool:
 def _check(op: FunctionOp, check: Callable[[Any, Any], Any], case: Case, outputs: Outputs) -> str | None:
     """Return what the task's check finds wrong. Raises VoidProbe if it rejects the reference's result as well."""
     assert case.packing is not None
-    device = next(iter(case.tensors.values())).device
+    device = case.device
 
     def fault(results: Outputs) -> str | None:
         assert case.packing is not None

@@ -147,7 +147,7 @@ class Problem(TorchCodeOp):
 
     def forward(self, case: Case, seed: int) -> tuple[Outputs, dict[str, Tensor]]:
         model = self._instance(case.probe.sizes)[2]
-        device = next((x.device for x in case.tensors.values()), _CPU)
+        device = case.device
         casts = dict.fromkeys(_FLOATING, case.precision) if case.precision else self.casts(case.probe.dtype)
         shared = SharedDraws(case.probe.seed)
 
