@@ -219,7 +219,8 @@ def test_speed_rounds_keep_the_fastest_verified_kernel(gpu):
     result = run(author, rounds=1, speed_rounds=4)
     assert outcomes(result) == ["pass", "fail", "pass", "pass", "pass"]
     assert result.best_round == 3 and "4 ms" in Path("run/best.py").read_text()
-    assert "Made-up GPU" in author.prompts[0] and "takes 8 ms, where gold" in author.prompts[1]
+    assert "Made-up GPU" in author.prompts[0]
+    assert "takes 8 ms, where gold, the verifier's own kernel, takes 2 ms" in author.prompts[1]
     assert "'8 ms'" in author.prompts[2] and "fault in CMP-03" in author.prompts[2]
     assert "takes 4 ms" in author.prompts[4] and "no faster: 6 ms" in author.prompts[4]
     assert all("77 ms" in prompt for prompt in author.prompts[1:])

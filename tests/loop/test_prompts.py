@@ -211,6 +211,8 @@ def timing(ms, floor=1.0, own_us=None, all_us=None, occupancy=0.5, **fields):
         (timing(5, own_us=4900, all_us=4900), "not the peak rate"),
         (timing(5), "not the peak rate"),
         (timing(5, matrix_floor_ms=3.5), "the tensor cores"),
+        (timing(5, own_us=4900, all_us=4900, occupancy=0.06), "too few threads at once in walk"),
+        (timing(5, own_us=4900, all_us=4900, occupancy=0.06, matrix_floor_ms=1), "too few threads at once in walk"),
         (timing(5, own_us=4900, all_us=4900, occupancy=0.125), "too few threads at once in walk"),
         (timing(5, own_us=4900, all_us=4900, occupancy=0.125, matrix_floor_ms=1), "not the peak rate"),
     ],
@@ -235,9 +237,10 @@ def test_the_digest_says_only_what_was_measured():
 def test_every_speed_prompt_has_the_baselines_that_the_first_pass_measured():
     first = made_round(1, "pass", timing=timing(5, other_baselines={"the PyTorch reference": 7.5}))
     faster = made_round(2, "pass", timing=timing(3))
-    text = prompt(rounds=[first, faster])
-    assert "takes 3 ms, where gold, the verifier's own kernel, takes 2 ms.\n" in text
-    assert "For comparison, the PyTorch reference takes 7.5 ms.\n" in text
+    assert (
+        "takes 3 ms, where gold, the verifier's own kernel, takes 2 ms.\n"
+        "For comparison, the PyTorch reference takes 7.5 ms.\n"
+    ) in prompt(rounds=[first, faster])
 
 
 def test_the_prompt_gives_the_chips_limits():

@@ -3,7 +3,7 @@
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +16,7 @@ from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.sandbox.protocol import Failure
+from kgen_guard.verifier.loose import loose_check
 from support.in_process import context_for
 
 GIB = 2**30
@@ -77,6 +78,36 @@ def test_a_failed_probe_gives_its_room_back_and_no_wait_lasts_for_ever(monkeypat
         stuck.enter_context(room(80))
         monkeypatch.setattr(gpu_memory, "_LONGEST_WAIT", 0.0)
         assert other.submit(enters, 80, entered).result(30) is None
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda context: by_id("ORD-02").run(context, context.base),
+        lambda context: context.outcome(context.base),
+        loose_check,
+    ],
+    ids=["a gate", "a comparison", "the loose check"],
+)
+def test_the_candidate_is_called_only_once_its_probe_has_room(monkeypatch, run):
+    has_room, seen = [], []
+
+    @contextmanager
+    def room_for(work, settings):
+        has_room.append(work)
+        yield
+        has_room.pop()
+
+    def relu(x):
+        seen.append(has_room[:1] == [x.numel()])
+        return x.relu()
+
+    monkeypatch.setattr(gpu_memory, "room_for", room_for)
+    context = context_for("relu", relu)
+    client = context.client
+    client.start, client.run_loose = lambda: None, lambda case, meanwhile, _: client.run(None, case, meanwhile, None)
+    run(context)
+    assert seen and all(seen)
 
 
 @pytest.mark.parametrize(
