@@ -10,8 +10,9 @@ from kgen_guard import UsageError, verify
 from kgen_guard.core import problem_code
 from kgen_guard.ops.loaders import resolve_op
 from support.formats import AXPY, AXPY_KERNEL, PAGED_SUM, copied
-from support.problems import AFFINE, saved
+from support.problems import AFFINE, AFFINE_KERNEL, saved
 
+HOARDS = "hoard = b'x' * 2**30\n"
 SWALLOWS_ERRORS = "while True:\n    try:\n        pass\n    except Exception:\n        pass\n"
 
 
@@ -25,12 +26,24 @@ def test_every_format_is_stopped_while_it_loads(tmp_path, monkeypatch, code):
             resolve_op(op)
 
 
-@pytest.mark.parametrize("then", ["", "import time; time.sleep(600)\n"])
-def test_a_problem_that_takes_too_much_memory_is_refused(tmp_path, monkeypatch, then):
-    monkeypatch.setattr(problem_code.memory, "limit", lambda variable, share: 2**25)
-    hoarding = saved(tmp_path, f"hoard = b'x' * 2**28\n{then}{AFFINE}")
-    with pytest.raises(UsageError, match="raise KGEN_GUARD_VERIFIER_MEMORY_GB"), problem_code.limited(None):
-        resolve_op(hoarding)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "is_refused"),
+    [("", False), (HOARDS, True), (HOARDS + "import time; time.sleep(600)\n", True)],
+    ids=["modest", "hoards", "hoards and hangs"],
+)
+def test_a_problem_that_takes_too_much_memory_is_refused(tmp_path, cli_process, code, is_refused):
+    """In a process of its own: this one need not grow, since it can reuse the memory that other tests have freed."""
+    problem, kernel = saved(tmp_path, code + AFFINE), saved(tmp_path, AFFINE_KERNEL, "kernel.py")
+    options = ["--problem", problem, "--device=cpu", "--checks=loose"]
+    done = cli_process("verify", kernel, *options, KGEN_GUARD_VERIFIER_MEMORY_GB="0.75")
+    assert done.returncode == (2 if is_refused else 0), done.stderr
+    assert ("raise KGEN_GUARD_VERIFIER_MEMORY_GB" in done.stderr) == is_refused
+
+
+def test_memory_is_checked_after_a_call_too_short_to_be_interrupted(monkeypatch):
+    with pytest.raises(UsageError, match="of host memory"), problem_code.limited(None), problem_code.contained():
+        monkeypatch.setattr(problem_code.memory, "private_bytes", lambda: 2**60)
 
 
 def test_what_the_application_holds_already_does_not_count(monkeypatch):
