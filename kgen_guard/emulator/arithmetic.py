@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from kgen_guard.emulator import libdevice
-from kgen_guard.emulator.formats import Array, flushed, storage_type, stored, truncated_to_tf32, values
+from kgen_guard.emulator.formats import Array, as_integers, flushed, storage_type, stored, truncated_to_tf32, values
 
 _LOG2_E = np.float32(1.4426950408889634)
 _MMA_DEPTH = 16
@@ -61,12 +61,9 @@ class Arithmetic(interpreter.InterpreterBuilder):
         return rounded(values(src), dst_type.scalar)
 
     def create_fp_to_si(self, src: Handle, dst_type: Any) -> Handle:
-        """Convert to an integer as a GPU does: saturate, and turn NaN into 0."""
         if dst_type.scalar.is_bool():
             return self.cast_impl(src, dst_type)
-        limits = np.iinfo(storage_type(dst_type.scalar))
-        numbers = np.nan_to_num(values(src).astype(np.float64))
-        return rounded(np.clip(numbers, limits.min, np.nextafter(limits.max + 1.0, 0)), dst_type.scalar)
+        return Handle(as_integers(values(src), dst_type.scalar), dst_type.scalar)
 
     create_fp_to_ui = create_fp_to_si
 
@@ -128,7 +125,12 @@ class Arithmetic(interpreter.InterpreterBuilder):
     def create_extern_elementwise(
         self, _library: str, _path: str, symbol: str, args: list[Handle], ret_type: Any, _pure: bool
     ) -> Handle:
-        return self._in_libdevice(lambda *operands: libdevice.call_symbol(symbol, [*operands]), args, ret_type.scalar)
+        def call(*operands: Array) -> Array:
+            return libdevice.call_symbol(symbol, [*operands])
+
+        if args[0].dtype.is_floating() and ret_type.scalar.is_int():
+            return self.create_fp_to_si(self._in_libdevice(call, args, args[0].dtype), ret_type)
+        return self._in_libdevice(call, args, ret_type.scalar)
 
     def create_inline_asm(self, text: str, _constraints: str, args: list[Handle], *_: Any) -> Any:
         return _Results(rounded(libdevice.call_assembly(text, [values(arg) for arg in args]), tl.float32))

@@ -59,6 +59,23 @@ def stored(numbers: Array, dtype: Any, toward_zero: bool = False) -> Array:
     return result
 
 
+def as_integers(numbers: Array, dtype: Any) -> Array:
+    """Convert floats to an integer `dtype` as PTX's `cvt` does: toward zero, and saturating.
+
+    Triton converts to no fewer than 16 bits, so a byte wraps around. NaN becomes 0, or the top bit alone if either
+    type has 64 bits.
+    """
+    target = storage_type(dtype)
+    wide = np.dtype(f"{target.kind}{max(target.itemsize, 2)}")
+    limits, exact = np.iinfo(wide), numbers.astype(np.float64)
+    past_the_top = limits.max + 1.0  # Unlike the largest integer, this is a float64.
+    integers = np.clip(np.nan_to_num(exact), limits.min, np.nextafter(past_the_top, 0)).astype(wide)
+    integers = np.where(exact >= past_the_top, wide.type(limits.max), integers)
+    if 8 in (numbers.itemsize, wide.itemsize):
+        integers = np.where(np.isnan(exact), ~wide.type(2 ** (limits.bits - 1) - 1), integers)
+    return integers.astype(target)
+
+
 def truncated_to_tf32(numbers: Array) -> Array:
     """Clear the low 13 bits of fp32 operands, which a tensor core ignores."""
     return (numbers.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)

@@ -123,6 +123,29 @@ def test_operations(run, function, x, expected):
     same(run(apply, (1,), x, y, function, 4)[1], expected)
 
 
+@triton.jit
+def nearest_integer(x):
+    return libdevice.float2int_rn(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "source", "x", "target", "expected"),
+    [
+        (identity, torch.float32, [128.0, -129.0, 1e20, -1e20], torch.int8, [-128, 127, -1, 0]),
+        (identity, torch.bfloat16, [127.0, 200.0, -128.0, NAN], torch.int8, [127, -56, -128, 0]),
+        (identity, torch.float32, [256.0, 300.0, -5.0, INF], torch.uint8, [0, 44, 0, 255]),
+        (identity, torch.float32, [4e4, -4e4, 2.9, NAN], torch.int16, [2**15 - 1, -(2**15), 2, 0]),
+        (identity, torch.float32, [INF, -INF, -2.9, NAN], torch.int64, [2**63 - 1, -(2**63), -2, -(2**63)]),
+        (identity, torch.float64, [1e20, -1e20, 2.9, NAN], torch.int32, [2**31 - 1, -(2**31), 2, -(2**31)]),
+        (nearest_integer, torch.float32, [1e20, -1e20, 2.5, NAN], torch.int32, [2**31 - 1, -(2**31), 2, 0]),
+    ],
+)
+def test_floats_that_an_integer_cannot_hold(run, function, source, x, target, expected):
+    """The answers follow the PTX ISA's rules for `cvt`. For a byte, Triton converts to 16 bits and stores 8 of them."""
+    _, y = run(apply, (1,), torch.tensor(x, dtype=source), torch.zeros(4, dtype=target), function, 4)
+    assert y.tolist() == expected
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_halves_round_to_nearest_even_and_compute_on_values(run, dtype):
     x = normal(256)

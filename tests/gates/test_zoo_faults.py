@@ -12,7 +12,7 @@ from kgen_guard.gates import GATE_IDS
 from kgen_guard.reference_kernels.zoo import CONTROLS, FAULTS
 from kgen_guard.reference_kernels.zoo.case import TIMING
 from kgen_guard.verifier import gate_runner
-from support.kernels import all_but, failed
+from support.kernels import all_but, edited, failed
 
 BY_NAME = {fault.name: fault for fault in FAULTS}
 # Changing with calls is looked into only once another gate has failed.
@@ -100,6 +100,14 @@ def test_the_cause_is_named_from_evidence_alone(name):
     report = verify(anonymous, fault.op, device="cpu", waive=all_but("CMP-01", "CMP-03", "RES-01"))
     assert re.search(fault.told, first_fault(report, anonymous))
     assert not [note for note in report.notes if "incomplete" in note]
+
+
+@pytest.mark.slow
+def test_an_int8_quantiser_that_clamps_at_128_fails(device):
+    (control,) = (control for control in CONTROLS if control.op.endswith(":to_int8"))
+    overflowing = edited(control.source, ("-127.0, 127.0", "-127.0, 128.0"))
+    report = verify(overflowing, control.op, device=device, waive=all_but("CMP-01"), fail_fast=True, explain=False)
+    assert failed(report) == {"CMP-01"}
 
 
 def test_the_zoo_is_whole():
