@@ -204,7 +204,7 @@ def scale_kernel(
     tl.store(y_ptr + at, x * tl.where(tl.rand(seed, at) >= p, factor, 0.0), mask=at < count)
 
 
-def scaled(x: Tensor, factor: float, p: float = 0.0, seed: int = 7) -> Tensor:
+def multiplied(x: Tensor, factor: float, p: float = 0.0, seed: int = 7) -> Tensor:
     y = x.new_empty(x.shape)
     scale_kernel[(triton.cdiv(len(x), 1024),)](x.contiguous(), y, len(x), factor, p, seed, BLOCK=1024)
     return y
@@ -217,13 +217,13 @@ class WarmUp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         self.calls += 1
-        return scaled(x, min(self.calls / 4, 1.0))
+        return multiplied(x, min(self.calls / 4, 1.0))
 
 
 class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         p = 0.25 if self.training else 0.0
-        return scaled(x, 1 / (1 - p), p, seed=int(torch.randint(2**30, ())) * 2 + 3)
+        return multiplied(x, 1 / (1 - p), p, seed=int(torch.randint(2**30, ())) * 2 + 3)
 
 
 @triton.jit
