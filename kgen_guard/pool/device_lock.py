@@ -17,7 +17,7 @@ class DeviceLock:
         """The processes that may open a CUDA context on this GPU even while they do not hold the lock."""
         self._changed = threading.Condition()
         self._queue: list[tuple[object, bool]] = []
-        """Those on the GPU and those waiting for it, in order of arrival, with whether each must be alone."""
+        """Those on the GPU and those waiting for it, in turn, with whether each must be alone."""
 
     @contextmanager
     def take(self, alone: bool, check: Check) -> Iterator[None]:
@@ -25,7 +25,7 @@ class DeviceLock:
         ticket = (object(), alone)
         try:
             with self._changed:
-                self._queue.append(ticket)
+                self._queue.insert(self._place_for(alone), ticket)
                 while any(alone or other for _, other in self._queue[: self._queue.index(ticket)]):
                     check()
                     self._changed.wait(POLL_SECONDS)
@@ -36,6 +36,11 @@ class DeviceLock:
             with self._changed:
                 self._queue.remove(ticket)
                 self._changed.notify_all()
+
+    def _place_for(self, alone: bool) -> int:
+        """Return a newcomer's place in the queue. Those who must be alone stand together, so the GPU empties once."""
+        lone = [place for place, (_, other) in enumerate(self._queue) if other]
+        return lone[-1] + 1 if alone and lone else len(self._queue)
 
 
 _by_device: dict[str, DeviceLock] = {}

@@ -130,10 +130,22 @@ def compile_ahead(context: ProbeContext, probes: Iterable[Probe]) -> None:
     """Have the worker compile, in the background and in order, one probe of each kind that may need new code."""
     distinct: dict[object, Probe] = {}
     for probe in probes:
-        if probe.repeats == 1 and not context.oracle.is_large(probe):
-            distinct.setdefault((*probe.sizes.values(), probe.dtype, probe.layout, probe.config, probe.variant), probe)
+        if not context.oracle.is_large(probe):
+            kind = (*probe.sizes.values(), probe.dtype, probe.layout, probe.config, probe.variant, probe.repeats)
+            distinct.setdefault(kind, _with_fewer_repeats(probe))
     for probe in distinct.values():
         with suppress(VoidProbe):
             context.client.prepare(probe, context.case(probe))
         if not context.client.session.running:
             return
+
+
+def _with_fewer_repeats(probe: Probe) -> Probe:
+    """Return a vast probe at about a 64th of its size, which most kernels compile the same code for.
+
+    Other verifiers wait while the vast one runs, so it should not have to compile. Triton specialises on whether a
+    size divides by 16, so the remainder is kept.
+    """
+    if probe.repeats < 1024:
+        return probe
+    return probe.but(repeats=probe.repeats // 1024 * 16 + probe.repeats % 16)

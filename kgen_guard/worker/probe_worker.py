@@ -121,7 +121,8 @@ class ProbeWorker(BaseWorker):
             buffers, inputs = Buffers(self._device, 0), dict(call.inputs)
             for name, value in call.inputs.items():
                 if isinstance(value, Tensor):
-                    inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"))
+                    repeats = call.repeats if name in call.repeated else 1
+                    inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"), repeats)
             invoke(self._second_import.callable_for(call), call, inputs)
         failure = self._device_failure()
         return Observation(failure=failure if failure and failure.kind == "crash" else None)

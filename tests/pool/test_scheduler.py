@@ -141,8 +141,8 @@ def test_contexts_are_opened_ahead_but_never_beside_a_step_that_needs_the_whole_
         assert run(task()) == [(False, False, [0, 0])]
 
 
-def test_a_timing_waits_for_those_before_it_and_holds_back_those_after():
-    lock, inside, leave = DeviceLock(), set(), {name: threading.Event() for name in "abTcd"}
+def test_timings_wait_for_those_before_them_stand_together_and_hold_back_those_after():
+    lock, inside, leave = DeviceLock(), set(), {name: threading.Event() for name in "abTcUd"}
 
     def use(name):
         with lock.take(name.isupper(), lambda: None):
@@ -159,7 +159,7 @@ def test_a_timing_waits_for_those_before_it_and_holds_back_those_after():
 
     with pytest.raises(CancelledError), lock.take(False, give_up):
         pytest.fail("it got in before the timing")
-    for name, expected in zip(leave, ["ab", "b", "T", "cd", "d"], strict=True):
+    for name, expected in zip("abTUcd", ["ab", "b", "T", "U", "cd", "d"], strict=True):
         eventually(lambda expected=expected: inside == set(expected), 60)
         leave[name].set()
     eventually(lambda: not lock._queue, 60)

@@ -17,6 +17,7 @@ from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.sandbox.protocol import Failure
 from kgen_guard.verifier.loose import loose_check
+from kgen_guard.verifier.preparation import compile_ahead
 from support.in_process import context_for
 
 GIB = 2**30
@@ -132,3 +133,12 @@ def test_a_kernel_that_finds_the_gpu_taken_marks_the_run_as_crowded(repeats, tak
     failure = Failure(kind="out_of_memory", message="full", shortage=taken_by_others)
     client.error_for(failure, Probe(sizes=op.aligned, repeats=repeats))
     assert client.crowded == taken_by_others
+
+
+@pytest.mark.parametrize(("repeats", "prepared"), [(21_900, 348), (1024, 16), (1025, 17), (1000, 1000)])
+def test_a_vast_probe_is_compiled_ahead_at_a_small_size_with_the_same_remainder(repeats, prepared):
+    context, seen = context_for("relu", torch.relu), []
+    context.client.session = SimpleNamespace(running=True)
+    context.client.prepare = lambda probe, case: seen.append(probe.repeats)
+    compile_ahead(context, [context.base, context.base.but(repeats=repeats), context.base.but(seed=1)])
+    assert seen == [1, prepared]
