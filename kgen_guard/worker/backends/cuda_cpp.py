@@ -27,8 +27,9 @@ from kgen_guard.worker.backends.light_headers import with_light_headers
 
 _COUNTER = Path(__file__).with_name("launch_counter.c")
 _INCLUDED = (".h", ".hpp", ".cuh", ".inl", ".inc")
+_STANDARD_HEADERS = "Python|cublas_v2|cublasLt|cudnn|cufft|curand|curand_kernel|cusolverDn|cusparse|nvrtc"
 _BROKEN_TOOLCHAIN = re.compile(
-    r"cannot find -l(?:cudart|c10|torch)\w*|(?:Python|cusparse|cublas_v2|cusolverDn)\.h: No such file"
+    rf"cannot find -l(?:cudart|c10|torch)\w*|(?:{_STANDARD_HEADERS})\.h: No such file"
     r"|unsupported GNU version|Unsupported gpu architecture '\w+'|No space left on device|Killed signal"
 )
 
