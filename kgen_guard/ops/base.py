@@ -293,6 +293,10 @@ class Op(ABC):
     def work(self, sizes: Sizes) -> int:
         """Return the number of elements of the largest tensor, or an equivalent for heavy arithmetic."""
 
+    def largest_tensor(self, sizes: Sizes) -> int:
+        """Return the number of elements of the largest tensor, an intermediate one included. It may be too high."""
+        return self.work(sizes)
+
     @abstractmethod
     def reduced_length(self, sizes: Sizes) -> int:
         """Return the most terms that are summed into one value."""

@@ -9,7 +9,7 @@ import math
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 
 import torch
@@ -21,7 +21,7 @@ _SHARES = 16
 _BYTES_FOR_EACH_ELEMENT = 40
 """A probe's peak for each element of its largest tensor: inputs and outputs in both processes, and the oracle's."""
 _LEAST_BYTES = 2**31
-_LONGEST_WAIT = 300.0
+_PATIENCE, _LONGEST_WAIT = 30.0, 300.0
 _has_room: ContextVar[bool] = ContextVar("has_room", default=False)
 
 
@@ -45,41 +45,51 @@ def is_crowded(settings: Settings) -> bool:
 
 
 @contextmanager
-def room_for(work: int, settings: Settings) -> Iterator[None]:
-    """Wait until other verifiers leave room for a probe, given its `Op.work`. After five minutes, go on regardless.
+def room_for(elements: int, settings: Settings) -> Iterator[None]:
+    """Wait until other verifiers leave room for a probe, given the elements of its largest tensor.
 
     A small probe never waits, and nor does one that is run as part of another that has its room.
     """
-    needed = _BYTES_FOR_EACH_ELEMENT * work
+    needed = _BYTES_FOR_EACH_ELEMENT * elements
     if settings.emulated or needed < _LEAST_BYTES or _has_room.get():
         yield
         return
     gpu = torch.cuda.get_device_properties(settings.device)
     count = min(math.ceil(_SHARES * needed / gpu.total_memory), _SHARES)
-    prefix, deadline = f"\0kgen-guard-{gpu.uuid}", time.monotonic() + _LONGEST_WAIT
-    with ExitStack() as held:
-        with ExitStack() as turn:  # One collects at a time, or each of two could hold what the other lacks.
-            _hold([prefix], 1, turn, deadline)
-            _hold([f"{prefix}-{share}" for share in range(_SHARES)], count, held, deadline)
+    with _wait_for_shares(f"\0kgen-guard-{gpu.uuid}", count) as held:
         held.callback(_has_room.reset, _has_room.set(True))
         held.callback(release, settings)
         yield
 
 
-def _hold(names: list[str], count: int, stack: ExitStack, deadline: float) -> None:
-    """Bind `count` of the names as they come free, until the stack closes. Give up at the deadline."""
-    while True:
+def _wait_for_shares(prefix: str, count: int) -> ExitStack:
+    """Return a stack that holds `count` shares, or none if they did not come free in time.
+
+    Only the holder of the turn may take shares. It passes the turn on while too few are free, so that smaller probes
+    are not held up, until it has waited so long that it keeps the turn.
+    """
+    shares, begun = [f"{prefix}-{share}" for share in range(_SHARES)], time.monotonic()
+    with ExitStack() as turn:
+        has_turn = False
+        while (waited := time.monotonic() - begun) < _LONGEST_WAIT:
+            has_turn = has_turn or _take([prefix], 1, turn)
+            if has_turn and _take(shares, count, held := ExitStack()):
+                return held
+            if waited < _PATIENCE:
+                turn.close()
+                has_turn = False
+            time.sleep(0.02)
+    return ExitStack()
+
+
+def _take(names: list[str], count: int, stack: ExitStack) -> bool:
+    """Bind `count` of the names until the stack closes, and return True. If too few are free, bind none."""
+    with ExitStack() as taken:
         for name in names:
-            lock = socket.socket(socket.AF_UNIX)
-            try:
-                lock.bind(name)
-            except OSError:
-                lock.close()
-                continue
-            stack.enter_context(lock)
-            count -= 1
+            with suppress(OSError):
+                taken.enter_context(socket.socket(socket.AF_UNIX)).bind(name)
+                count -= 1
             if not count:
-                return
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.02)
+                stack.enter_context(taken.pop_all())
+                return True
+    return False

@@ -22,6 +22,21 @@ from support.in_process import context_for
 
 GIB = 2**30
 ON_GPU = Settings().model_copy(update={"device": "cuda:0"})
+PRODUCT = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        return a @ b
+
+N = 8192
+
+def get_inputs():
+    return [torch.rand(N, N), torch.rand(N, N)]
+
+def get_init_inputs():
+    return []
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +68,25 @@ def test_a_probe_waits_only_while_the_others_leave_it_no_room(held, wanted, wait
             other.submit(enters, wanted, entered)
             assert entered.wait(0.2 if waits else 30) != waits
         assert entered.wait(30)
+
+
+@pytest.mark.parametrize(("patience", "overtakes"), [(60.0, True), (0.0, False)])
+def test_a_small_probe_overtakes_a_large_one_only_until_that_has_waited_long(monkeypatch, patience, overtakes):
+    monkeypatch.setattr(gpu_memory, "_PATIENCE", patience)
+    large, small = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as others:
+        with room(5):
+            others.submit(enters, 80, large)
+            assert not large.wait(0.5)
+            others.submit(enters, 5, small)
+            assert small.wait(30 if overtakes else 0.2) == overtakes
+        assert large.wait(30) and small.wait(30)
+
+
+def test_arithmetic_asks_for_no_memory(tmp_path):
+    (path := tmp_path / "problem.py").write_text(PRODUCT)
+    op = resolve_op(path)
+    assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
 
 
 def test_many_verifiers_never_hold_more_than_the_gpu_and_all_get_their_turn():

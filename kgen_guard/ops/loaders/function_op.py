@@ -131,7 +131,10 @@ class FunctionOp(TorchCodeOp):
         return self._plan.resized(start, changes)
 
     def work(self, sizes: Sizes) -> int:
-        return max(self._largest_tensor(sizes), self._growth.work(sizes) if self._growth else 0)
+        return max(self._largest_operand(sizes), self._growth.work(sizes) if self._growth else 0)
+
+    def largest_tensor(self, sizes: Sizes) -> int:
+        return max(self._largest_operand(sizes), self._growth.largest_tensor(sizes) if self._growth else 0)
 
     def reduced_length(self, sizes: Sizes) -> int:
         if not self._described.inputs and self._growth:
@@ -139,7 +142,7 @@ class FunctionOp(TorchCodeOp):
         return max((size for name, size in self._space.dimensions(sizes).items() if name in self._reduced), default=1)
 
     def build(self, probe: Probe, device: torch.device) -> Case:
-        if device.type == "cpu" and (elements := self._largest_tensor(probe.sizes)) > _MOST_ON_A_CPU:
+        if device.type == "cpu" and (elements := self._largest_operand(probe.sizes)) > _MOST_ON_A_CPU:
             raise VerifierError(f"a tensor has {elements:,} elements, which is too many without a GPU", "unsupported")
         try:
             return self._build(probe, device)[0]
@@ -179,7 +182,7 @@ class FunctionOp(TorchCodeOp):
         inside[tuple(barriers.get(axis, slice(None)) for axis in self.signature.axes_of(name, touched.ndim))] = True
         return inside
 
-    def _largest_tensor(self, sizes: Sizes) -> int:
+    def _largest_operand(self, sizes: Sizes) -> int:
         dimensions, described = self._space.dimensions(sizes), self._described
         tensors = (*described.inputs.values(), *(described.outputs or {}).values())
         return max((math.prod(x.shape(dimensions)) for x in tensors), default=1)
@@ -246,7 +249,7 @@ class FunctionOp(TorchCodeOp):
         described, sizes = self._described, self._small_sizes()
         dimensions = set(self._space.dimensions(sizes))
         pools = {kind.bound for kind in described.integers.values() if isinstance(kind, Pages | PaddedRows)}
-        if described.may_go_untraced and self._largest_tensor(sizes) > _MOST_TRACED:
+        if described.may_go_untraced and self._largest_operand(sizes) > _MOST_TRACED:
             self._take_as_declared()
             kept = {axis for y in self.signature.outputs.values() for axis in y.axes.split()}
             self._reduced = dimensions - kept - pools

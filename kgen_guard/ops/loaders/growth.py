@@ -61,6 +61,11 @@ class Growth:
         totals = (per_unit * sum(self._estimates(sizes, kind)) for kind, per_unit in _WORK_PER_UNIT.items())
         return round(max(*totals, *self._estimates(sizes, "tensor")))
 
+    def largest_tensor(self, sizes: Sizes) -> int:
+        """Return `work` without the arithmetic. Intermediates count by a share of all that the reference makes."""
+        made = _WORK_PER_UNIT["elements"] * sum(self._estimates(sizes, "elements"))
+        return round(max([made, *self._estimates(sizes, "tensor")]))
+
     def calls(self, sizes: Sizes) -> int:
         """Return how many operators the reference calls."""
         return round(sum(self._estimates(sizes, "calls")))

@@ -114,6 +114,9 @@ class Problem(TorchCodeOp):
     def work(self, sizes: Sizes) -> int:
         return self._sizing.work(sizes)
 
+    def largest_tensor(self, sizes: Sizes) -> int:
+        return (self._sizing.outline(sizes) or self._sizing.nominal_outline).largest_tensor
+
     def reduced_length(self, sizes: Sizes) -> int:
         return max((self._sizing.outline(sizes) or self._sizing.nominal_outline).lengths, default=1)
 

@@ -33,6 +33,7 @@ class Outline:
     """The constructor's arguments."""
     lengths: tuple[int, ...]
     """For each arithmetic operator, how many terms it reduces into one value."""
+    largest_tensor: int
     work: int
 
 
@@ -116,6 +117,7 @@ def outline(program: Program, sizes: Mapping[str, int], needs_values: bool = Fal
         model_globals=repr({name: x for name, x in read.items() if isinstance(x, (int, float, tuple, list))}),
         constructor=constructor,
         lengths=tuple(counter.lengths),
+        largest_tensor=counter.largest,
         work=max(
             counter.largest,
             counter.products // PRODUCTS_PER_ELEMENT,
