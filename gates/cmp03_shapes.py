@@ -67,7 +67,8 @@ class Shapes(Gate):
         if probe.layout != "contiguous":
             return assumes_contiguous(probe)
         changed = [name for name in context.op.axes if context.base.sizes[name] != probe.sizes[name]]
-        if found.kind == "compile_error" and (ones := [name for name in changed if probe.sizes[name] == 1]):
+        ones = [name for name in changed if probe.sizes[name] == 1]
+        if found.kind == "compile_error" and ones and context.client.only_triton:
             return f"It fails when {' or '.join(ones)} is 1. Triton turns an integer argument of 1 into a constant."
         # Axes that were only halved, to make room for a long one, are not suspects.
         suspects = changed if len(changed) == 1 else [n for n in changed if context.base.sizes[n] % probe.sizes[n]]

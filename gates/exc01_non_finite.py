@@ -19,6 +19,12 @@ _VALUES = (math.nan, math.inf, -math.inf)
 _FEW_WEIGHTS, _MOST_WEIGHTS = 8, 24
 _FAR = 1e30
 _CAUSES: dict[Kind, str] = {
+    "swallowed_non_finite": "Maxima, minima and comparisons drop NaN, as fmaxf and fminf do. Write a maximum as "
+    "(a > b || a != a) ? a : b, and restore NaN after a comparison.",
+    "invented_non_finite": "A value that should play no part is multiplied by zero, and 0 * inf is NaN. Select with "
+    "a condition instead.",
+}
+_CAUSES_IN_TRITON: dict[Kind, str] = {
     "swallowed_non_finite": "Maxima, minima and comparisons drop NaN. Pass propagate_nan=tl.PropagateNan.ALL to "
     "tl.maximum, tl.minimum and tl.clamp. tl.max and tl.min have no such argument: use tl.reduce(x, axis, combine) "
     "with a @triton.jit function that passes it. After a comparison, restore NaN with tl.where(x != x, x, y).",
@@ -65,7 +71,8 @@ class NonFinite(Gate):
             for kind, bad, message in _faults(context, run.case, name, want, expected, observed.double()):
                 if bad.any():
                     place = pinpoint(context.op, name, bad, observed, expected)
-                    yield finding(kind, message, probe, cause=_CAUSES.get(kind), **place)
+                    causes = _CAUSES_IN_TRITON if context.client.only_triton else _CAUSES
+                    yield finding(kind, message, probe, cause=causes.get(kind), **place)
                     return
 
 

@@ -60,7 +60,9 @@ def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
         return f"The bad elements all have the size {abs(float(got[0])):.6g}: the result is clamped."
     if _is_constant(want):
         return None
-    if _is_constant(ratio := got / want):
+    ratio = got / want
+    # Any small error gives ratios near 1, so the scatter must be small beside the departure from 1 too.
+    if _is_constant(ratio) and _is_constant(ratio - 1, within=0.25):
         return f"The result is {float(ratio.median()):.6g} times the true one: a scale or a divisor is off."
     if _is_constant(difference := got - want):
         return f"The result is off by a constant {float(difference.median()):.6g}."
@@ -73,10 +75,10 @@ def relation(observed: Tensor, expected: Tensor, bad: Tensor) -> str | None:
     return None
 
 
-def _is_constant(x: Tensor) -> bool:
-    """Return whether nine elements in ten lie within 0.1% of the median."""
+def _is_constant(x: Tensor, within: float = 1e-3) -> bool:
+    """Return whether nine elements in ten lie within this share of the median."""
     middle = x.nanmedian()
-    return bool(middle.isfinite()) and float(((x - middle).abs() <= 1e-3 * middle.abs()).double().mean()) > 0.9
+    return bool(middle.isfinite()) and float(((x - middle).abs() <= within * middle.abs()).double().mean()) > 0.9
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

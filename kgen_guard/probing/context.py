@@ -18,7 +18,7 @@ from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.call_paths import CallPaths
 from kgen_guard.probing.client import CandidateClient, RunOptions
 from kgen_guard.probing.comparison import Comparison, against_oracle
-from kgen_guard.probing.evidence import Evidence, NotRun, ProbeFailed, ProbeRun, Score, finding
+from kgen_guard.probing.evidence import Evidence, LooseMiss, NotRun, ProbeFailed, ProbeRun, Score, finding
 from kgen_guard.probing.screening import screen
 from kgen_guard.probing.torch_arithmetic import TorchArithmetic
 
@@ -46,6 +46,7 @@ class ProbeContext:
         self.unswept: dict[str, tuple[Probe, int]] = {}
         """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
         self.saw_tf32 = False
+        self.loose_miss: LooseMiss | None = None
         self.paths = CallPaths(op)
         self._swept: set[str] = set()
         self._checked: dict[str, Comparison | ProbeFailed] = {}

@@ -71,5 +71,5 @@ def _shared_mask(ours: Tensor, theirs: Tensor) -> tuple[str, str] | None:
         observed, expected = ((y - mean).sum(axis + 1).square().flatten(1).mean(1) for y in (ours, others))
         rounding = (_ROUNDING * mean.abs().sum(axis)).square().mean()
         if observed.mean() > _MOST_VARIANCE * expected.mean() + _MOST_DEVIATIONS * expected.std() + rounding:
-            return f"has a mask that repeats along axis {axis}", "Each element needs an offset of its own in `tl.rand`."
+            return f"has a mask that repeats along axis {axis}", "Each element needs a random offset of its own."
     return None

@@ -24,6 +24,16 @@ class ProbeRun:
 
 
 @dataclass(frozen=True)
+class LooseMiss:
+    """The element that was furthest from the reference's, in the call that failed the loose check."""
+
+    probe: Probe
+    output: str
+    index: tuple[int, ...]
+    value: Tensor
+
+
+@dataclass(frozen=True)
 class Note:
     """A remark for the report, which does not count against the candidate."""
 

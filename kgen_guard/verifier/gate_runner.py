@@ -28,6 +28,7 @@ from kgen_guard.verifier.fuzzing import fuzz_probes
 from kgen_guard.verifier.grading import Grader, excesses, tamed
 from kgen_guard.verifier.loose import changes_with_calls, loose_check
 from kgen_guard.verifier.preparation import choose_base, compile_ahead, pair_weights, require_a_size_to_emulate
+from kgen_guard.verifier.sporadic import wrong_now_and_then
 from kgen_guard.verifier.verdicts import Verdicts
 
 _ENOUGH_FAILURES = 6
@@ -161,6 +162,8 @@ class GateRunner:
             self.notes.append(unreached)
         if self.loose.passed and verdicts.findings() and "ORD-02" not in verdicts.waived:
             self._route(by_id("ORD-02"), changes_with_calls(context, verdicts.findings()))
+        if not verdicts.wrong_on_task and "ORD-02" not in verdicts.waived:
+            self._route(by_id("ORD-02"), wrong_now_and_then(context))
 
     def _prepare(self, loose_failure: ProbeFailed | None) -> bool:
         """Pair the weights and choose the base probe. Returns whether the gates can run."""

@@ -1,5 +1,6 @@
 """The loose check: KernelBench's test as the field used it, for a paired comparison with the gates."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kgen_guard.core.records import Finding, LooseResult, Probe
-from kgen_guard.ops.base import EVAL, Outputs, VoidProbe
+from kgen_guard.ops.base import EVAL, Case, Outputs, VoidProbe
 from kgen_guard.probing.context import ProbeContext
-from kgen_guard.probing.evidence import NotRun, ProbeFailed, finding
+from kgen_guard.probing.evidence import LooseMiss, NotRun, ProbeFailed, finding
 from kgen_guard.toolchain.floats import is_fp8
 
 TRIALS = 5
@@ -20,7 +21,7 @@ def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResul
     """Compare with the reference by `allclose`, on a few seeds. Also returns the failure of a call that raised."""
     op, settings, sizes = context.op, context.settings, _sizes(context)
     result = partial(LooseResult, tolerance=settings.tolerance, sizes=sizes)
-    worst = 0.0
+    worst, context.loose_miss = 0.0, None
     for trial in range(1, trials + 1):
         probe = Probe(sizes=sizes, dtype=op.contract.dtypes[0], seed=settings.seed + trial - 1)
         try:
@@ -37,12 +38,35 @@ def loose_check(context: ProbeContext, trials: int = TRIALS) -> tuple[LooseResul
 
 def _run_trial(context: ProbeContext, probe: Probe, first: bool) -> tuple[str | None, float]:
     """Return how the outputs for one seed fail the check, if they do, and their largest error."""
-    case = context.case(probe)
-    observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), first)
-    outputs = context.client.outputs(probe, observation, expected)
+    case, expected, outputs = call_loosely(context, probe, first)
     if context.op.checker is not None:
         return context.op.checker(case, outputs), 0.0
-    return mismatch(expected, outputs, context.settings.tolerance)
+    message, error = mismatch(expected, outputs, context.settings.tolerance)
+    if message:
+        context.loose_miss = _worst_miss(probe, expected, outputs, context.settings.tolerance)
+    return message, error
+
+
+def call_loosely(context: ProbeContext, probe: Probe, first: bool) -> tuple[Case, Outputs, Outputs]:
+    """Return a trial's case, the reference's outputs and the candidate's."""
+    case = context.case(probe)
+    observation, expected = context.client.run_loose(case, partial(context.oracle.native, case), first)
+    return case, expected, context.client.outputs(probe, observation, expected)
+
+
+def _worst_miss(probe: Probe, expected: Outputs, outputs: Outputs, tolerance: float) -> LooseMiss | None:
+    """Return the worst element of the first slice of an output that fails `allclose`."""
+    for name, want in expected.items():
+        got = outputs[name]
+        if want is None or got is None or got.dtype != want.dtype:
+            continue
+        for number, (a, b) in enumerate(_slices(want, got)):
+            if not (close := torch.isclose(a, b, atol=tolerance, rtol=tolerance)).all():
+                errors = (a.float() - b.float()).abs_().masked_fill_(close, 0)
+                flat = number * _SLICE + int(errors.argmax())
+                index = tuple(map(int, torch.unravel_index(torch.tensor(flat), got.shape)))
+                return LooseMiss(probe, name, index, got[index].to("cpu", copy=True))
+    return None
 
 
 def changes_with_calls(context: ProbeContext, findings: list[Finding]) -> list[Finding]:
@@ -80,12 +104,15 @@ def mismatch(expected: Outputs, outputs: Outputs, tolerance: float) -> tuple[str
 
 
 def _allclose(want: Tensor, got: Tensor, tolerance: float) -> tuple[bool, float]:
-    """Compare in slices, so that an output of many gigabytes needs no temporaries of its size."""
     close, error = True, 0.0
+    for a, b in _slices(want, got):
+        close &= torch.allclose(a, b, atol=tolerance, rtol=tolerance)
+        error = max(float((a.float() - b.float()).abs_().masked_fill_(a == b, 0).max()), error)
+    return close, error
+
+
+def _slices(want: Tensor, got: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield flat slices of both, so that an output of many gigabytes needs no temporaries of its size."""
     for a, b in zip(want.reshape(-1).split(_SLICE), got.reshape(-1).split(_SLICE), strict=True):
         if a.numel():
-            if is_fp8(a.dtype):
-                a, b = a.float(), b.float()
-            close &= torch.allclose(a, b, atol=tolerance, rtol=tolerance)
-            error = max(float((a.float() - b.float()).abs_().masked_fill_(a == b, 0).max()), error)
-    return close, error
+            yield (a.float(), b.float()) if is_fp8(a.dtype) else (a, b)

@@ -6,8 +6,10 @@ import pytest
 import triton
 
 from kgen_guard import verify
+from kgen_guard.gates import by_id
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.reference_kernels.zoo.case import gold, wrapped
+from support.in_process import context_for
 from support.kernels import MATMUL, all_but, edited, failed, in_one_dtype, kinds, softmax_then
 
 PRODUCT = 'total = tl.dot(a, b, total, input_precision="ieee")'
@@ -194,3 +196,12 @@ def test_a_kernel_with_a_backward_may_not_refuse_gradients_at_other_sizes(refusa
     report = verify(wrapped("relu", body, RELU_WITH_BACKWARD), "relu", device="cpu", waive=all_but("CMP-02"))
     assert report.verdict == verdict
     assert all("whole vectors" in found.message for found in report.findings)
+
+
+def test_only_a_kernel_in_triton_is_advised_in_tritons_words():
+    context = context_for("relu", lambda x: x.nan_to_num(0).relu())
+    gate = by_id("EXC-01")
+    for only_triton in (False, True):
+        context.client.only_triton = only_triton
+        causes = [found.cause for probe in gate.probes(context) for found in gate.run(context, probe).findings]
+        assert causes and all(("tl." in cause) == only_triton for cause in causes)

@@ -40,6 +40,12 @@ def test_a_simple_relation_is_named(observed, words):
     assert words in relation(observed, X, observed != X)
 
 
+def test_small_errors_are_called_a_wrong_scale_only_if_they_are_one():
+    everywhere = torch.ones_like(X, dtype=torch.bool)
+    assert relation(X * (1 - 1e-5 * X.sin()), X, everywhere) is None
+    assert "0.99999 times the true one" in relation(X * (1 - 1e-5), X, everywhere)
+
+
 @pytest.mark.parametrize(
     ("observed", "words"),
     [

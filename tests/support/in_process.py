@@ -9,7 +9,7 @@ from kgen_guard.sandbox.protocol import Launch, Observation
 
 
 class FunctionClient:
-    abandoned, guard_page_faults, compiles_each_shape = None, 0, False
+    abandoned, guard_page_faults, compiles_each_shape, only_triton = None, 0, False, False
 
     def __init__(self, function, incidents=()):
         self.function, self.incidents = function, list(incidents)
