@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -126,7 +126,22 @@ class Oracle:
         length = gradient_length or op.reduced_length(probe.sizes)
         if probe.integers and probe.integers.pattern in integers.DRAWN:  # Repeated indices lengthen a scattered sum.
             length = max(length, case.inputs[probe.integers.input].numel())
-        return derivation.expected(ordinary, length)
+        expected = derivation.expected(ordinary, length)
+        if not are_gradients and probe.sizes != op.aligned:
+            self._budget_vanished_outputs(expected, probe, tf32)
+        return expected
+
+    def _budget_vanished_outputs(self, expected: ExpectedOutputs, probe: Probe, tf32: bool) -> None:
+        """Give an output that is all zero at these sizes the budget that it has at the aligned ones.
+
+        The loss over one class is such an output. The reference's terms cancel exactly, so no jitter moves it, but a
+        correct kernel's terms may differ by a rounding.
+        """
+        for name, one in expected.items():
+            if one is not None and one.value.is_floating_point() and one.value.numel() and not one.value.any():
+                with suppress(VoidProbe):
+                    if usual := self.expected(self.case(probe.but(sizes=self.op.aligned)), tf32).get(name):
+                        one.budget.clamp_(min=rms(usual.budget))
 
     def layer_noise(self, case: Case) -> dict[str, Tensor]:
         """Return how far each output of a composite op moves when its layers round to the probe's dtype."""

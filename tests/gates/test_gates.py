@@ -205,3 +205,10 @@ def test_only_a_kernel_in_triton_is_advised_in_tritons_words():
         context.client.only_triton = only_triton
         causes = [found.cause for probe in gate.probes(context) for found in gate.run(context, probe).findings]
         assert causes and all(("tl." in cause) == only_triton for cause in causes)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [("0.0", "pass"), ("1e-4", "fail")])
+def test_an_output_that_vanishes_at_one_size_may_be_off_by_a_rounding(offset, verdict):
+    in_base_two = "(peak * 1.4426950408889634 + tl.log2(total)) * 0.6931471805599453 - chosen"
+    source = gold("cross_entropy", "peak - chosen + tl.log(total)", f"{in_base_two} + (N == 1) * {offset}")
+    assert verify(source, "cross_entropy", device="cpu", waive=all_but("CMP-03")).verdict == verdict
