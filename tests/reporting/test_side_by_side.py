@@ -61,6 +61,11 @@ def test_what_makes_runs_unlike_is_said_in_the_notices_and_in_each_caption(folde
         read_runs([first, made_runs.audit(folder("c"), {"1": "pass"}, checks="loose")])
 
 
+def test_a_notice_that_every_run_has_is_given_once(folder):
+    runs = [made_runs.audit(folder(name), {"1": "pass"}, ended=False) for name in "ab"]
+    assert read_runs(runs).notices == ["All runs: The audit has not ended. These are its rows so far."]
+
+
 def test_the_command_writes_every_format_and_leaves_the_runs_alone(cli, folder, tmp_path):
     runs = [made_runs.hostile(folder(kind), kind) for kind in ("audit", "loop", "compare")]
     runs.append(made_runs.audit(folder("empty"), {}, ended=False))

@@ -29,7 +29,10 @@ def side_by_side(runs: Sequence[Study]) -> Study:
     notices = [f"The runs differ in {term}: {_by_run(runs, names, field)}." for term, field in differences.items()]
     if any(_tasks(group) != _tasks(attempts) for group in models.values()):
         notices.append("The models' kernels are not for the same tasks. Each rate is over that model's own kernels.")
-    notices += [f"{name}: {notice}" for name, run in zip(names, runs, strict=True) for notice in run.notices]
+    common = [notice for notice in runs[0].notices if all(notice in run.notices for run in runs)]
+    notices += [f"All runs: {notice}" for notice in common]
+    for name, run in zip(names, runs, strict=True):
+        notices += [f"{name}: {notice}" for notice in run.notices if notice not in common]
     environments = [each for run in runs for each in run.environments]
     return Study(
         kind="runs",
