@@ -73,6 +73,8 @@ class Memory(Gate):
                 return
         if context.settings.sanitize and probe.sizes == context.op.ragged:
             yield from _sanitize(context, probe)  # It goes first, since it names the line.
+        elif probe.sizes == context.op.ragged and any("__shared__" in text for text in context.client.sources.values()):
+            yield Note("It uses shared memory. A missing barrier shows only by chance, unless you pass --sanitize")
         if not context.settings.emulated and (found := _against_guard_pages(context, probe)):
             yield found
 

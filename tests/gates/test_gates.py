@@ -212,3 +212,11 @@ def test_an_output_that_vanishes_at_one_size_may_be_off_by_a_rounding(offset, ve
     in_base_two = "(peak * 1.4426950408889634 + tl.log2(total)) * 0.6931471805599453 - chosen"
     source = gold("cross_entropy", "peak - chosen + tl.log(total)", f"{in_base_two} + (N == 1) * {offset}")
     assert verify(source, "cross_entropy", device="cpu", waive=all_but("CMP-03")).verdict == verdict
+
+
+@pytest.mark.parametrize(("source", "notes"), [("__shared__ float tile[32];", 1), ("float tile[32];", 0)])
+def test_a_kernel_with_shared_memory_is_pointed_to_the_sanitizer(source, notes):
+    context, gate = context_for("relu", lambda x: x.relu()), by_id("RES-01")
+    context.client.sources = {"kernel.cu": source}
+    said = [note for probe in gate.probes(context) for note in gate.run(context, probe).notes]
+    assert len(said) == notes and all("--sanitize" in note for note in said)

@@ -13,7 +13,7 @@ class FunctionClient:
 
     def __init__(self, function, incidents=()):
         self.function, self.incidents = function, list(incidents)
-        self.counterparts, self.probes, self.coverage = {}, [], Coverage()
+        self.counterparts, self.sources, self.probes, self.coverage = {}, {}, [], Coverage()
 
     def run(self, probe, case, meanwhile, options):
         self.probes.append(probe)
