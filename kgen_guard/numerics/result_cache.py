@@ -21,6 +21,9 @@ class ResultCache:
         self._spare_bytes = most_bytes
         self._lock = threading.Lock()
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
     def get(self, key: object, compute: Callable[[], _T]) -> _T:
         """Return the result that is kept under `key`, or else compute and keep it."""
         with self._lock:

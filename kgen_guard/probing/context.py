@@ -100,7 +100,7 @@ class ProbeContext:
 
     def room_for(self, probe: Probe) -> AbstractContextManager[None]:
         """Return a context in which other verifiers leave this probe the GPU memory that it needs."""
-        return gpu_memory.room_for(self.op.largest_tensor(probe.sizes) * probe.repeats, self.settings)
+        return gpu_memory.room_for(gpu_memory.bytes_for(self.op, probe), self.settings)
 
     def note_lack_of_room(self) -> None:
         """Record that the oracle ran out of GPU memory, if that is the doing of neither it nor the candidate."""

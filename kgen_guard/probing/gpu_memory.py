@@ -15,11 +15,15 @@ from contextvars import ContextVar
 import torch
 
 from kgen_guard.core.errors import is_out_of_memory
+from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
+from kgen_guard.ops.base import Op
 
 _SHARES = 16
 _BYTES_FOR_EACH_ELEMENT = 40
 """A probe's peak for each element of its largest tensor: inputs and outputs in both processes, and the oracle's."""
+_BYTES_FOR_EACH_REPEATED_BYTE = 4
+"""Likewise for each byte of the inputs and outputs of a repeated batch, which only the worker holds."""
 _LEAST_BYTES = 2**31
 _PATIENCE, _LONGEST_WAIT = 30.0, 300.0
 _has_room: ContextVar[bool] = ContextVar("has_room", default=False)
@@ -44,13 +48,22 @@ def is_crowded(settings: Settings) -> bool:
     return total - free - torch.cuda.memory_reserved(settings.device) > total / 4
 
 
+def bytes_for(op: Op, probe: Probe) -> int:
+    """Estimate the GPU memory that a probe needs."""
+    if probe.repeats == 1 or op.batch is None:
+        return _BYTES_FOR_EACH_ELEMENT * op.largest_tensor(probe.sizes)
+    signature, sizes = op.signature, op.dimensions(probe.sizes)
+    tensors = [*(signature.inputs[name] for name in op.batch.inputs), *signature.outputs.values()]
+    once = sum(math.prod(x.shape(sizes)) * x.dtype_for(probe.dtype).itemsize for x in tensors)
+    return _BYTES_FOR_EACH_REPEATED_BYTE * once * probe.repeats
+
+
 @contextmanager
-def room_for(elements: int, settings: Settings) -> Iterator[None]:
-    """Wait until other verifiers leave room for a probe, given the elements of its largest tensor.
+def room_for(needed: int, settings: Settings) -> Iterator[None]:
+    """Wait until other verifiers leave room for a probe that needs so many bytes.
 
     A small probe never waits, and nor does one that is run as part of another that has its room.
     """
-    needed = _BYTES_FOR_EACH_ELEMENT * elements
     if settings.emulated or needed < _LEAST_BYTES or _has_room.get():
         yield
         return

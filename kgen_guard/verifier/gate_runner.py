@@ -154,6 +154,7 @@ class GateRunner:
             verdicts.rule_out_a_pass(f"{_VALUES} could not execute", "not_run")
         verdicts.task_is_done = True
         self._run_gates(gates, on_task=False)
+        context.oracle.probes_are_shared = False
         if _VALUES not in verdicts.waived:
             self._fuzz()
         if not (verdicts.wrong_on_task or self._must_stop() or self._client.abandoned):

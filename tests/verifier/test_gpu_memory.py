@@ -50,7 +50,7 @@ def gpu(monkeypatch):
 
 
 def room(gibibytes):
-    return gpu_memory.room_for(gibibytes * GIB // 40, ON_GPU)
+    return gpu_memory.room_for(gibibytes * GIB, ON_GPU)
 
 
 def enters(gibibytes, entered):
@@ -87,6 +87,11 @@ def test_arithmetic_asks_for_no_memory(tmp_path):
     (path := tmp_path / "problem.py").write_text(PRODUCT)
     op = resolve_op(path)
     assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
+
+
+def test_a_repeated_batch_asks_for_room_by_its_inputs_and_outputs():
+    probe = Probe(sizes={"M": 4, "N": 8}, dtype="bf16", repeats=1000)
+    assert gpu_memory.bytes_for(resolve_op("softmax"), probe) == 4 * (64 + 64) * 1000
 
 
 def test_many_verifiers_never_hold_more_than_the_gpu_and_all_get_their_turn():
@@ -128,13 +133,13 @@ def test_the_candidate_is_called_only_once_its_probe_has_room(monkeypatch, run):
     has_room, seen = [], []
 
     @contextmanager
-    def room_for(work, settings):
-        has_room.append(work)
+    def room_for(needed, settings):
+        has_room.append(needed)
         yield
         has_room.pop()
 
     def relu(x):
-        seen.append(has_room[:1] == [x.numel()])
+        seen.append(has_room[:1] == [40 * x.numel()])
         return x.relu()
 
     monkeypatch.setattr(gpu_memory, "room_for", room_for)
