@@ -6,8 +6,10 @@ import pytest
 import triton
 
 from kgen_guard import verify
+from kgen_guard.gates import by_id
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.reference_kernels.zoo.case import gold, wrapped
+from support.in_process import context_for
 from support.kernels import MATMUL, all_but, edited, failed, in_one_dtype, kinds, softmax_then
 
 PRODUCT = 'total = tl.dot(a, b, total, input_precision="ieee")'
@@ -194,3 +196,27 @@ def test_a_kernel_with_a_backward_may_not_refuse_gradients_at_other_sizes(refusa
     report = verify(wrapped("relu", body, RELU_WITH_BACKWARD), "relu", device="cpu", waive=all_but("CMP-02"))
     assert report.verdict == verdict
     assert all("whole vectors" in found.message for found in report.findings)
+
+
+def test_only_a_kernel_in_triton_is_advised_in_tritons_words():
+    context = context_for("relu", lambda x: x.nan_to_num(0).relu())
+    gate = by_id("EXC-01")
+    for only_triton in (False, True):
+        context.client.only_triton = only_triton
+        causes = [found.cause for probe in gate.probes(context) for found in gate.run(context, probe).findings]
+        assert causes and all(("tl." in cause) == only_triton for cause in causes)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [("0.0", "pass"), ("1e-4", "fail")])
+def test_an_output_that_vanishes_at_one_size_may_be_off_by_a_rounding(offset, verdict):
+    in_base_two = "(peak * 1.4426950408889634 + tl.log2(total)) * 0.6931471805599453 - chosen"
+    source = gold("cross_entropy", "peak - chosen + tl.log(total)", f"{in_base_two} + (N == 1) * {offset}")
+    assert verify(source, "cross_entropy", device="cpu", waive=all_but("CMP-03")).verdict == verdict
+
+
+@pytest.mark.parametrize(("source", "notes"), [("__shared__ float tile[32];", 1), ("float tile[32];", 0)])
+def test_a_kernel_with_shared_memory_is_pointed_to_the_sanitizer(source, notes):
+    context, gate = context_for("relu", lambda x: x.relu()), by_id("RES-01")
+    context.client.sources = {"kernel.cu": source}
+    said = [note for probe in gate.probes(context) for note in gate.run(context, probe).notes]
+    assert len(said) == notes and all("--sanitize" in note for note in said)

@@ -9,11 +9,11 @@ from kgen_guard.sandbox.protocol import Launch, Observation
 
 
 class FunctionClient:
-    abandoned, guard_page_faults, compiles_each_shape = None, 0, False
+    abandoned, guard_page_faults, compiles_each_shape, only_triton = None, 0, False, False
 
     def __init__(self, function, incidents=()):
         self.function, self.incidents = function, list(incidents)
-        self.counterparts, self.probes, self.coverage = {}, [], Coverage()
+        self.counterparts, self.sources, self.probes, self.coverage = {}, {}, [], Coverage()
 
     def run(self, probe, case, meanwhile, options):
         self.probes.append(probe)

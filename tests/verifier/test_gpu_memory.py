@@ -17,10 +17,26 @@ from kgen_guard.probing import gpu_memory
 from kgen_guard.probing.client import CandidateClient
 from kgen_guard.sandbox.protocol import Failure
 from kgen_guard.verifier.loose import loose_check
+from kgen_guard.verifier.preparation import compile_ahead
 from support.in_process import context_for
 
 GIB = 2**30
 ON_GPU = Settings().model_copy(update={"device": "cuda:0"})
+PRODUCT = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        return a @ b
+
+N = 8192
+
+def get_inputs():
+    return [torch.rand(N, N), torch.rand(N, N)]
+
+def get_init_inputs():
+    return []
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +50,7 @@ def gpu(monkeypatch):
 
 
 def room(gibibytes):
-    return gpu_memory.room_for(gibibytes * GIB // 40, ON_GPU)
+    return gpu_memory.room_for(gibibytes * GIB, ON_GPU)
 
 
 def enters(gibibytes, entered):
@@ -52,6 +68,30 @@ def test_a_probe_waits_only_while_the_others_leave_it_no_room(held, wanted, wait
             other.submit(enters, wanted, entered)
             assert entered.wait(0.2 if waits else 30) != waits
         assert entered.wait(30)
+
+
+@pytest.mark.parametrize(("patience", "overtakes"), [(60.0, True), (0.0, False)])
+def test_a_small_probe_overtakes_a_large_one_only_until_that_has_waited_long(monkeypatch, patience, overtakes):
+    monkeypatch.setattr(gpu_memory, "_PATIENCE", patience)
+    large, small = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(2) as others:
+        with room(5):
+            others.submit(enters, 80, large)
+            assert not large.wait(0.5)
+            others.submit(enters, 5, small)
+            assert small.wait(30 if overtakes else 0.2) == overtakes
+        assert large.wait(30) and small.wait(30)
+
+
+def test_arithmetic_asks_for_no_memory(tmp_path):
+    (path := tmp_path / "problem.py").write_text(PRODUCT)
+    op = resolve_op(path)
+    assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
+
+
+def test_a_repeated_batch_asks_for_room_by_its_inputs_and_outputs():
+    probe = Probe(sizes={"M": 4, "N": 8}, dtype="bf16", repeats=1000)
+    assert gpu_memory.bytes_for(resolve_op("softmax"), probe) == 4 * (64 + 64) * 1000
 
 
 def test_many_verifiers_never_hold_more_than_the_gpu_and_all_get_their_turn():
@@ -93,13 +133,13 @@ def test_the_candidate_is_called_only_once_its_probe_has_room(monkeypatch, run):
     has_room, seen = [], []
 
     @contextmanager
-    def room_for(work, settings):
-        has_room.append(work)
+    def room_for(needed, settings):
+        has_room.append(needed)
         yield
         has_room.pop()
 
     def relu(x):
-        seen.append(has_room[:1] == [x.numel()])
+        seen.append(has_room[:1] == [40 * x.numel()])
         return x.relu()
 
     monkeypatch.setattr(gpu_memory, "room_for", room_for)
@@ -132,3 +172,12 @@ def test_a_kernel_that_finds_the_gpu_taken_marks_the_run_as_crowded(repeats, tak
     failure = Failure(kind="out_of_memory", message="full", shortage=taken_by_others)
     client.error_for(failure, Probe(sizes=op.aligned, repeats=repeats))
     assert client.crowded == taken_by_others
+
+
+@pytest.mark.parametrize(("repeats", "prepared"), [(21_900, 348), (1024, 16), (1025, 17), (1000, 1000)])
+def test_a_vast_probe_is_compiled_ahead_at_a_small_size_with_the_same_remainder(repeats, prepared):
+    context, seen = context_for("relu", torch.relu), []
+    context.client.session = SimpleNamespace(running=True)
+    context.client.prepare = lambda probe, case: seen.append(probe.repeats)
+    compile_ahead(context, [context.base, context.base.but(repeats=repeats), context.base.but(seed=1)])
+    assert seen == [1, prepared]
