@@ -238,10 +238,10 @@ class FunctionOp(TorchCodeOp):
         if described.small is not None:
             return described.small
         if space.only is not None:
-            return min(space.only, key=self._largest_tensor)
+            return min(space.only, key=self._largest_operand)
         if (top := described.nominal or space.nearest(space.largest, {})) is None:
             raise UsageError(f"no sizes were found at which {space.broken(space.largest)[0]} holds")
-        shrunk = space.shrunk(top, self._largest_tensor, ALIGNED_WORK)
+        shrunk = space.shrunk(top, self._largest_operand, ALIGNED_WORK)
         return space.nearest(shrunk, {name: min(n, 5 + at) for at, (name, n) in enumerate(shrunk.items())}) or shrunk
 
     def _learn(self) -> None:
