@@ -15,8 +15,7 @@ from kgen_guard.ops.base import EVAL, Case, Outputs, VoidProbe
 from kgen_guard.probing.comparison import against_oracle
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.probing.evidence import LooseMiss, NotRun, ProbeFailed, finding
-from kgen_guard.toolchain.floats import bits
-from kgen_guard.verifier.loose import call_loosely
+from kgen_guard.verifier.loose import call_loosely, mismatch
 
 _CALLS = 3
 
@@ -31,18 +30,19 @@ def wrong_now_and_then(context: ProbeContext) -> list[Finding]:
         context.client.start()
         with context.room_for(miss.probe):
             for call in range(_CALLS):
-                case, _, outputs = call_loosely(context, miss.probe, first=call == 0)
-                if found := _explained_by_chance(context, case, outputs, miss):
+                if found := _call_again(context, miss, first=call == 0):
                     return [found]
     return []
 
 
-def _explained_by_chance(context: ProbeContext, case: Case, outputs: Outputs, miss: LooseMiss) -> Finding | None:
-    """Return a finding if the outputs are right, and are wrong once the missed element is put into them."""
-    y = outputs[miss.output]
-    if y is None or y.dtype != miss.value.dtype or torch.equal(bits(y[miss.index].cpu()), bits(miss.value)):
+def _call_again(context: ProbeContext, miss: LooseMiss, first: bool) -> Finding | None:
+    """Return a finding if the outputs are right now, and are wrong once the missed element is put into them."""
+    case, expected, outputs = call_loosely(context, miss.probe, first)
+    want, y = expected[miss.output], outputs[miss.output]
+    if want is None or y is None:
         return None
-    if _fault(context, case, outputs):
+    misses_again, _ = mismatch({"y": want[miss.index]}, {"y": y[miss.index]}, context.settings.tolerance)
+    if misses_again or _fault(context, case, outputs):
         return None
     y[miss.index] = miss.value
     if (found := _fault(context, case, outputs)) is None:

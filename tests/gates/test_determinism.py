@@ -37,9 +37,12 @@ def test_a_fault_that_only_the_loose_check_has_seen_fails_the_task(device, facto
     assert (found.gate, found.kind, found.index) == ("ORD-02", "nondeterministic", [3, 5])
 
 
-@pytest.mark.parametrize("factor", ["1", "1 + 2**-22"], ids=["always the same", "within the budget"])
-def test_a_loose_failure_is_no_fault_if_the_tolerance_is_too_fine(device, factor):
-    report = verify(off_in_its_first_call(factor), "softmax", device=device, waive=all_but("ORD-02"), tolerance=1e-12)
+@pytest.mark.parametrize(
+    ("factor", "tolerance"), [("1", 1e-12), ("1.001", 1e-7)], ids=["always the same", "within TF32's budget"]
+)
+def test_a_loose_failure_is_no_fault_if_the_tolerance_is_too_fine(device, factor, tolerance):
+    source = off_in_its_first_call(factor)
+    report = verify(source, "softmax", device=device, waive=all_but("ORD-02"), tolerance=tolerance)
     assert (report.loose.passed, report.verdict) == (False, "pass")
 
 
