@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kgen_guard import define_op
 from kgen_guard.core.records import Probe
 from kgen_guard.core.settings import Settings
 from kgen_guard.gates import by_id
@@ -85,8 +86,13 @@ def test_a_small_probe_overtakes_a_large_one_only_until_that_has_waited_long(mon
 
 def test_arithmetic_asks_for_no_memory(tmp_path):
     (path := tmp_path / "problem.py").write_text(PRODUCT)
-    op = resolve_op(path)
-    assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
+
+    @define_op("M K, K N -> M N", dict.fromkeys("MKN", 8192))
+    def product(a, b):
+        return a @ b
+
+    for op in map(resolve_op, (path, product)):
+        assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
 
 
 def test_a_repeated_batch_asks_for_room_by_its_inputs_and_outputs():

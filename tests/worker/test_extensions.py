@@ -58,6 +58,12 @@ def test_a_compile_error_is_a_failure_in_the_compilers_words(doubling):
     assert '"blockIdy" is undefined' in report.findings[0].message
 
 
+@pytest.mark.parametrize(("header", "verdict"), [("curand_kernel.h", "inconclusive"), ("curand_magic.h", "fail")])
+def test_a_missing_header_is_the_machines_fault_only_if_the_toolkit_should_have_it(doubling, header, verdict):
+    source = edited(DOUBLE, ("__global__", f"#include <absent/{header}>\n__global__"))
+    assert verify(source, doubling, device="cpu").verdict == verdict
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_every_gate_applies(doubling):
     report = verify(DOUBLE, doubling, device="cuda")
