@@ -20,24 +20,11 @@ from kgen_guard.sandbox.protocol import Failure
 from kgen_guard.verifier.loose import loose_check
 from kgen_guard.verifier.preparation import compile_ahead
 from support.in_process import context_for
+from support.kernels import edited
+from support.problems import AFFINE, saved
 
 GIB = 2**30
 ON_GPU = Settings().model_copy(update={"device": "cuda:0"})
-PRODUCT = """
-import torch
-
-class Model(torch.nn.Module):
-    def forward(self, a, b):
-        return a @ b
-
-N = 8192
-
-def get_inputs():
-    return [torch.rand(N, N), torch.rand(N, N)]
-
-def get_init_inputs():
-    return []
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +72,7 @@ def test_a_small_probe_overtakes_a_large_one_only_until_that_has_waited_long(mon
 
 
 def test_arithmetic_asks_for_no_memory(tmp_path):
-    (path := tmp_path / "problem.py").write_text(PRODUCT)
+    path = saved(tmp_path, edited(AFFINE, ("= 256", "= 8192"), ("1024, 2 * 256", "8192, 8192")))
 
     @define_op("M K, K N -> M N", dict.fromkeys("MKN", 8192))
     def product(a, b):
@@ -93,6 +80,7 @@ def test_arithmetic_asks_for_no_memory(tmp_path):
 
     for op in map(resolve_op, (path, product)):
         assert op.largest_tensor(op.nominal) == 8192 * 8192 < op.work(op.nominal)
+        assert gpu_memory.bytes_for(op, Probe(sizes=op.nominal)) == 40 * 8192 * 8192
 
 
 def test_a_repeated_batch_asks_for_room_by_its_inputs_and_outputs():
