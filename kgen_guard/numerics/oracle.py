@@ -32,7 +32,7 @@ LARGE = 2**20
 _SLICE = 2**25
 _ORDINARY = ("own", "signed")
 _CACHE = ResultCache(2**29)
-_PASSING_CACHE = ResultCache(2**27)
+_FUZZ_CACHE = ResultCache(2**27)
 """For probes that few candidates share. In the other cache they would push out those that all share."""
 _SWITCHES = threading.RLock()
 
@@ -181,7 +181,7 @@ class Oracle:
         if self.is_large(probe) or not self.remembers:
             return compute()
         key = (what, self.op.cache_key, self.frozen_weights, probe.model_dump_json())
-        return (_CACHE if self.probes_are_shared or key in _CACHE else _PASSING_CACHE).get(key, compute)
+        return (_CACHE if self.probes_are_shared or key in _CACHE else _FUZZ_CACHE).get(key, compute)
 
 
 def values_of(probe: Probe) -> Probe:

@@ -47,6 +47,7 @@ class ProbeContext:
         """Autotuned kernels that no probe has pinned a config of: a probe that launches each, and its configs."""
         self.saw_tf32 = False
         self.loose_miss: LooseMiss | None = None
+        """Set if the latest loose check failed on values."""
         self.paths = CallPaths(op)
         self._swept: set[str] = set()
         self._checked: dict[str, Comparison | ProbeFailed] = {}

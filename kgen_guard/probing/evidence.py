@@ -25,7 +25,7 @@ class ProbeRun:
 
 @dataclass(frozen=True)
 class LooseMiss:
-    """The element that was furthest from the reference's, in the call that failed the loose check."""
+    """One element that failed the loose check, with the value that the candidate gave it."""
 
     probe: Probe
     output: str

@@ -25,7 +25,10 @@ _BYTES_FOR_EACH_ELEMENT = 40
 _BYTES_FOR_EACH_REPEATED_BYTE = 4
 """Likewise for each byte of the inputs and outputs of a repeated batch, which only the worker holds."""
 _LEAST_BYTES = 2**31
-_PATIENCE, _LONGEST_WAIT = 30.0, 300.0
+_PATIENCE = 30.0
+"""The seconds for which a waiting probe lets smaller ones go first."""
+_LONGEST_WAIT = 300.0
+"""The seconds after which it runs without its shares."""
 _has_room: ContextVar[bool] = ContextVar("has_room", default=False)
 
 

@@ -118,11 +118,7 @@ class ProbeWorker(BaseWorker):
             if self._second_import is None:
                 self._second_import = ImportedCandidate(self._load, self._own)
                 self._second_import.load(register=False)
-            buffers, inputs = Buffers(self._device, 0), dict(call.inputs)
-            for name, value in call.inputs.items():
-                if isinstance(value, Tensor):
-                    repeats = call.repeats if name in call.repeated else 1
-                    inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"), repeats)
+            inputs = _placed_in(Buffers(self._device, 0), call)
             invoke(self._second_import.callable_for(call), call, inputs)
         failure = self._device_failure()
         return Observation(failure=failure if failure and failure.kind == "crash" else None)
@@ -139,13 +135,13 @@ class ProbeWorker(BaseWorker):
             buffers = new_buffers(
                 self._device, NAN_POISON if options.poison is None else options.poison, options.guard_page
             )
-            inputs = dict(call.inputs)
-            for name, value in call.inputs.items():
-                if isinstance(value, Tensor) and options.bare:
-                    inputs[name] = value.to(self._device, copy=True)
-                elif isinstance(value, Tensor):
-                    repeats = call.repeats if name in call.repeated else 1
-                    inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"), repeats)
+            if options.bare:
+                inputs = {
+                    name: x.to(self._device, copy=True) if isinstance(x, Tensor) else x
+                    for name, x in call.inputs.items()
+                }
+            else:
+                inputs = _placed_in(buffers, call)
         buffers.snapshot_inputs()
         if self._candidate.guarded_weights is not None:
             self._candidate.guarded_weights.snapshot_inputs()
@@ -269,3 +265,13 @@ class ProbeWorker(BaseWorker):
         for backend in self._backends:
             backend.finish()
         return list(self._log.launches.values())
+
+
+def _placed_in(buffers: Buffers, call: Invocation) -> dict[str, Any]:
+    """Return a call's inputs, with each tensor copied into `buffers` in its layout, and the batch repeated."""
+    inputs = dict(call.inputs)
+    for name, value in call.inputs.items():
+        if isinstance(value, Tensor):
+            repeats = call.repeats if name in call.repeated else 1
+            inputs[name] = buffers.place(name, value, call.layouts.get(name, "contiguous"), repeats)
+    return inputs
