@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.plans import Tensors, planned
-from kgen_guard.reference_kernels.recurrence import members, operands, passes
+from kgen_guard.reference_kernels.recurrence import members, passes
 from kgen_guard.reference_kernels.recurrence.binaries import reusing_binaries
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
@@ -46,9 +46,12 @@ def _like(x: _Operand, like: Tensor | None) -> _Operand:
     return x if x is None or like is None else x.to(like.dtype)
 
 
-def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+def empty_saved(
+    q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, backend: str
+) -> Tensor:
     """Return an empty tensor like the last result of `forward`."""
-    return operands.empty_saved(_wide(q) if _must_widen(q) else q, v, b, cu_seqlens)
+    native = _native_for(q, v, g, b, cu_seqlens, backend)
+    return passes.empty_saved(_wide(q) if _must_widen(q) else q, v, g, b, cu_seqlens, native)
 
 
 def forward(

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kgen_guard.reference_kernels.native.levels import REACH, exponents, pairs_of, span_signs, split
 from kgen_guard.reference_kernels.native.matrix import accumulator, issue, operand, publish, release, result, signals
+from kgen_guard.reference_kernels.native.prepare import invert_overlap, tiles_for_inverse
 from kgen_guard.reference_kernels.native.staging import (
     channel_gate,
     fetch,
@@ -33,27 +34,6 @@ from kgen_guard.reference_kernels.recurrence.tiles import (
     VECTORS,
     locate_chunk,
 )
-
-
-@gluon.jit
-def _solve(
-    lower: gl.tensor, tiles: gl.tensor, first: gl.tensor, second: gl.tensor, done: gl.tuple,
-    TMEM: gl.constexpr, SQUARE: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Return (I + lower)^-1 - I, by the steps of the Triton kernels' `_invert`."""
-    i, j = indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
-    inverse = gl.where(i == j, 1.0, gl.where(i >> 1 == j >> 1, -lower, 0.0))
-    negated, blocks = tiles.index(0), tiles.index(1)
-    negated.store((-lower).to(gl.float16))
-    for level in gl.static_range(1, LEVELS):
-        barrier()
-        blocks.store(inverse.to(gl.float16))
-        publish()
-        corners = result(issue(first, done[0], None, (blocks, negated), TMEM), 0, level - 1 & 1, SQUARE, TMEM)
-        corners = gl.where((i >> level) ^ 1 == j >> level, corners, 0.0)
-        left = operand(corners.to(gl.float16), done[2], SQUARE, TMEM)
-        inverse = result(issue(second, done[1], inverse, (left, blocks), TMEM), 0, level - 1 & 1, SQUARE, TMEM)
-    return gl.where(i == j, 0.0, inverse)
 
 
 @gluon.jit(do_not_specialize=RUNTIME_SIZES)
@@ -81,8 +61,7 @@ def prepare_decayed(
         q_ring, k_ring = ring_for(q_in, BLOCKS), ring_for(k_in, BLOCKS)
         high_ring, low_ring = ring_for(q_in, BLOCKS), ring_for(q_in, BLOCKS)
         sums, earliers = ring_of(2, [CHUNK, CHUNK], WORK), ring_of(2, [CHUNK, CHUNK], WORK)
-        factors, narrows = ring_of(2, [CHUNK, CHUNK], WORK), ring_of(2, [CHUNK, CHUNK], gl.float16)
-        corners_tile = ring_of(1, [CHUNK, CHUNK], gl.float16).index(0)
+        factors, narrows = ring_of(2, [CHUNK, CHUNK], WORK), tiles_for_inverse()
         loads, done = signals(BLOCKS), signals(7)
         publish()
         for part in gl.static_range(BLOCKS):
@@ -179,7 +158,7 @@ def prepare_decayed(
             overlap *= b
         if DELTA != ABSENT:
             lower = gl.where(i > j, overlap, 0.0)
-            inverse = _solve(lower, narrows, first, second, (done.index(5), done.index(6), corners_tile), TMEM, SQUARE)
+            inverse = invert_overlap(lower, narrows, first, second, done.index(5), done.index(6), TMEM, SQUARE)
             earliers.index(1).store(inverse.to(WORK))
         publish()
         copy_out(scores_out, (cell * CHUNK, 0), earliers.index(0))

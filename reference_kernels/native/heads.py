@@ -59,11 +59,15 @@ def _fetch_upstream(
 
 @gluon.jit
 def _fetch_states(
-    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor, W: gl.constexpr
-) -> None:
-    """Fetch updates and state, likewise."""
-    updates, state = (parts[0], at, parts[2].index(0)), (parts[1], (cell * W, 0), parts[3].index(0))
-    fetch(arrived, wanted, W * (CHUNK + W), (updates, state))
+    arrived: gl.tensor, wanted: gl.tensor, parts: gl.tuple, at: gl.tuple, cell: gl.tensor,
+    W: gl.constexpr, DELTA: gl.constexpr,
+) -> None:  # fmt: skip
+    """Fetch updates, state and, under a delta rule, v, likewise."""
+    updates, state = (parts[0], at, parts[3].index(0)), (parts[1], (cell * W, 0), parts[4].index(0))
+    if DELTA:
+        fetch(arrived, wanted, W * (2 * CHUNK + W), (updates, state, (parts[2], at, parts[5].index(0))))
+    else:
+        fetch(arrived, wanted, W * (CHUNK + W), (updates, state))
 
 
 @gluon.jit
@@ -74,6 +78,12 @@ def _fetch_keys(
     """Fetch k and the vectors, likewise. They are used throughout a step, so their rings have two stages."""
     k, vectors = (parts[0], at, parts[2].index(stage)), (parts[1], (cell * VECTORS,), parts[3].index(stage))
     fetch(arrived, wanted, CHUNK * W + 2 * GATES, (k, vectors))
+
+
+@gluon.jit
+def _spans(vectors: gl.tensor, SQUARE: gl.constexpr) -> gl.tensor:
+    """Return G_i - G_j in base 2."""
+    return (gate(vectors, RUNNING, 0, SQUARE) - gate(vectors, RUNNING, 1, SQUARE)) * LOG2_E
 
 
 @gluon.jit
@@ -131,19 +141,17 @@ def reverse_heads(
     for_pairs = accumulator(CHUNK, CHUNK, SQUARE, SQUARE_MEMORY, TMEM)
     for_kk = accumulator(CHUNK, CHUNK, SQUARE, SQUARE_MEMORY, TMEM)
 
-    loads, done = signals(5), signals(13)
-    has_q, has_k, has_v = loads.index(0), loads.index(1), loads.index(2)
-    has_upstream, has_states = loads.index(3), loads.index(4)
+    loads, done = signals(4), signals(13)
+    has_q, has_k, has_upstream, has_states = loads.index(0), loads.index(1), loads.index(2), loads.index(3)
     publish()
     upstream = (do_in, scores_in, inverse_in, do_ring, scores_ring, inverse_ring)
-    states, keyed = (updates_in, states_in, updates_ring, state_ring), (k_in, vectors_in, k_ring, vectors_ring)
+    states = (updates_in, states_in, v_in, updates_ring, state_ring, v_ring)
+    keyed = (k_in, vectors_in, k_ring, vectors_ring)
     next_own, next_shared = token_tile(start, count, chunk, own), token_tile(start, count, chunk, shared)
     _fetch_upstream(has_upstream, steps > 0, upstream, next_own, cell, W, DELTA)
     _fetch_keys(has_k, steps > 0, keyed, next_shared, cell, 0, W)
-    _fetch_states(has_states, steps > 0, states, next_own, cell, W)
+    _fetch_states(has_states, steps > 0, states, next_own, cell, W, DELTA)
     fetch(has_q, steps > 0, CHUNK * W, ((q_in, next_shared, q_ring.index(0)),))
-    if DELTA:
-        fetch(has_v, steps > 0, CHUNK * W, ((v_in, next_own, v_ring.index(0)),))
 
     rows, j = indices(CHUNK, 0, SQUARE), indices(CHUNK, 1, SQUARE)
     if units_ptr is not None:
@@ -193,8 +201,7 @@ def reverse_heads(
         mbarrier.wait(has_q, phase)
         passing = issue(for_state, done.index(5), whole_of(vectors, STATE) * dstate, (transposed(decayed), q), TMEM)
 
-        spans = gate(vectors, RUNNING, 0, SQUARE) - gate(vectors, RUNNING, 1, SQUARE)
-        decay = gl.exp2(gl.where(i >= j, LOG2_E * spans, float("-inf")))
+        decay = gl.exp2(gl.where(i >= j, _spans(vectors, SQUARE), float("-inf")))
         dqk = result(dscores, 1 + DELTA, phase, SQUARE, TMEM)
         pairs = dqk * scores.load(SQUARE)
         dqk_tile.store((scale * decay * dqk).to(WORK))
@@ -205,7 +212,6 @@ def reverse_heads(
         _fetch_upstream(has_upstream, more, upstream, next_own, cell - heads, W, DELTA)
         if DELTA:
             spare.store(dresidual.to(WORK))
-            mbarrier.wait(has_v, phase)
             _put_row_sums(sums + BY_V, dresidual * v.load(WIDE))
             beta = gate(vectors, BETA, 0, WIDE)
             v.store((upstream_unit * beta * dresidual).to(WORK))
@@ -226,6 +232,7 @@ def reverse_heads(
             passing = issue(for_state, done.index(9), dstate, (transposed(decayed), k), TMEM)
         _put_row_sums(sums + BY_Q, dq * q.load(WIDE))
         if DELTA:
+            decay = gl.exp2(_spans(vectors, SQUARE))  # Kept from above, it would be spilled.
             dkk = gl.where(i > j, -decay * result(doverlap, 2, phase, SQUARE, TMEM), 0.0)
             overlaps = dkk * result(overlapping, 1, phase, SQUARE, TMEM)
             beta_i = gate(vectors, BETA, 0, SQUARE)
@@ -248,10 +255,9 @@ def reverse_heads(
         if DELTA:
             tma.store_wait(0)
         publish()
-        _fetch_states(has_states, more, states, next_own, cell - heads, W)
+        _fetch_states(has_states, more, states, next_own, cell - heads, W, DELTA)
         _put_row_sums(sums + WRITES, dk * keys)
         if DELTA:
-            fetch(has_v, more, CHUNK * W, ((v_in, next_own, v_tile),))
             factors = (transposed(dqk_tile), q, dkk_tile, k, transposed(dkk_tile), k)
             dk -= gate(vectors, BETA, 0, WIDE) * dreaders
             finishing_dk = issue(first, done.index(12), dk, factors, TMEM)

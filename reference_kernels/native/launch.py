@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 from math import isqrt
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,26 +16,29 @@ from kgen_guard.reference_kernels.native.channels import chunk_gradients
 from kgen_guard.reference_kernels.native.decayed import prepare_decayed
 from kgen_guard.reference_kernels.native.heads import reverse_heads
 from kgen_guard.reference_kernels.native.matrix import layouts_of
+from kgen_guard.reference_kernels.native.prepare import prepare_chunks
+from kgen_guard.reference_kernels.native.relay import hand_over, walk_legs
 from kgen_guard.reference_kernels.native.staging import GATES, WINDOW
 from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_both_ways, walk_outputs
 from kgen_guard.reference_kernels.recurrence.binaries import allocate, bind_context, launch
-from kgen_guard.reference_kernels.recurrence.operands import Operands
+from kgen_guard.reference_kernels.recurrence.operands import Operands, variation, width_of
 from kgen_guard.reference_kernels.recurrence.passes import (
     Decayed,
     Gradients,
     Parts,
     empty_decayed,
     optional,
-    prepare,
     with_decays,
 )
-from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL
+from kgen_guard.reference_kernels.recurrence.tiles import CHUNK, PER_CHANNEL, PER_HEAD, VECTORS
 from kgen_guard.reference_kernels.recurrence.tuning import capacity
 
 # What a chunk costs in the walk that cuts segments, as a share of what it costs in the fused kernel.
 _CUTTING_COST = 0.2
+# A relay walks each chunk three times. That pays from so many chunks, and multiprocessors for each sequence and head.
+_RELAY_CHUNKS, _RELAY_PROCESSORS = 48, 6
 
 
 class TensorDescriptor(host.TensorDescriptor):  # type: ignore[misc]
@@ -62,20 +66,45 @@ def packed_segment_length(cells: int, processors: int) -> int:
     return max(2, isqrt(8 * cells // processors))
 
 
+class Relay(NamedTuple):
+    """How sequences are walked. In one leg, the two tensors are placeholders."""
+
+    handed: Tensor
+    legs: int
+    every: int
+    transitions: Tensor
+
+
 @dataclass(frozen=True)
 class NativeKernels:
-    """The native steps of both passes. By default the two settings suit the device and the problem."""
+    """The native steps of both passes. By default the settings suit the device and the problem."""
 
     tmem: bool | None = None
     """Whether to multiply by tcgen05 rather than by wgmma."""
     every: int | None = None
     """The chunks in a segment."""
+    relayed: bool = True
+    """Whether GDN's segments may be the legs of a relay. Given `every`, they always are."""
+
+    def saved_floats(self, q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, packed: bool) -> int:
+        """Return the room for a relay's states and transitions. It takes symbolic sizes, for torch.compile."""
+        is_gdn = variation(g) == variation(b) == PER_HEAD.value
+        if not self.relayed or packed or not is_gdn or q.dtype != torch.bfloat16 or v.ndim != 4:
+            return 0
+        streams, chunks, processors = v.shape[0] * v.shape[2], -(-v.shape[1] // CHUNK.value), capacity(q.device)[0]
+        if self.every:
+            slots = streams * -(-chunks // self.every) if chunks > self.every else 0
+        else:
+            slots = processors if _RELAY_PROCESSORS * streams <= processors and chunks >= _RELAY_CHUNKS else 0
+        return 2 * slots * width_of(max(q.shape[3], v.shape[3])) ** 2
 
     def prepare(self, x: Operands, parts: Parts, filled: bool) -> Decayed:
         """Fill `parts` unless they are filled already, and return q and k as the walks take them."""
         bind_context(x.q.device)
         if x.decay != PER_CHANNEL.value:
-            return prepare(x, parts, filled)
+            if not filled:
+                self._prepare_heads(x, parts)
+            return Decayed(x.q, None, x.k, None, None, x.group)
         if x.q.dtype != torch.bfloat16:
             raise ValueError("decay for each channel needs the range of bfloat16")
         decayed, size, tmem = empty_decayed(x), CHUNK.value, self._has_tmem(x)
@@ -89,8 +118,9 @@ class NativeKernels:
         return decayed
 
     def outputs(self, x: Operands, decayed: Decayed, parts: Parts, o: Tensor, final: Tensor | None) -> None:
-        block = self._value_block(x, walks=1)
-        self._walk(walk_outputs, x, decayed, parts, block, 1, _tokens(o, block), *optional(final, parts))
+        relay = self._relay(x, parts)
+        block = self._value_block(x, walks=relay.legs)
+        self._walk(walk_outputs, x, decayed, parts, relay, block, 1, _tokens(o, block), *optional(final, parts))
 
     def reverse(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
@@ -100,22 +130,42 @@ class NativeKernels:
         else:
             self._reverse_heads(x, decayed, parts, do, dfinal, out)
 
+    def _prepare_heads(self, x: Operands, parts: Parts) -> None:
+        size, tmem, squares, relay = CHUNK.value, self._has_tmem(x), _squares(x, parts), self._relay(x, parts)
+        launch(
+            prepare_chunks, x.cells, _tokens(x.q), _tokens(x.k), x.g, x.b, *squares, parts[2],
+            *x.sizes(), x.K, tmem, *_layouts(4, tmem, (size, size)), num_warps=4, maxnreg=TUNE["regs"],
+        )  # fmt: skip
+        if relay.legs > 1:
+            block = min(TUNE["legs"], x.V)
+            launch(
+                walk_legs, 2 * x.sequences * relay.legs * x.heads * x.V // block,
+                _vectors(parts[2], GATES.value), _tokens(x.k), squares[1], _tokens(x.v, block),
+                *optional(x.initial, parts), relay.handed, relay.transitions, relay.legs, relay.every,
+                *x.sizes(), x.K, block, 3, tmem, *_layouts(block // 16, tmem, (block, size), (block, x.K)),
+                num_warps=block // 16,
+            )  # fmt: skip
+            _hand_over(x, relay, relay.handed, backwards=False)
+
     def _reverse_heads(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
     ) -> None:
         units, size, width, tmem = None, CHUNK.value, x.K, self._has_tmem(x)
         if do.dtype == torch.float16:
             x, do, dfinal, units = in_units(x, do, dfinal)
-        every, segments = self._segments(x)
+        relay = self._relay(x, parts)
+        every = relay.every
+        segments = self._slots(x, every)
         is_cut = every * size < x.length
         ends = allocate((segments, width, width), torch.float32, do.device) if is_cut else parts[2]
         states, updates = x.per_cell((width, width)), x.v if x.b is None else x.like(x.v)
-        block = self._value_block(x, walks=1 + is_cut)
+        block = self._value_block(x, walks=(1 + is_cut) * relay.legs)
         self._walk(
-            walk_both_ways, x, decayed, parts, block, 1 + is_cut,
+            walk_both_ways, x, decayed, parts, relay, block, 1 + is_cut,
             None if x.b is None else _tokens(updates, block), _matrices(states, x.cells, width, block),
-            _tokens(do, block) if is_cut else None, *optional(dfinal, parts), None, None, ends, every,
+            _tokens(do, block) if is_cut else None, *optional(dfinal, parts), None, None, ends,
         )  # fmt: skip
+        _hand_over(x, relay, ends, backwards=True)
 
         sums = x.per_cell((SUMS.value,), torch.float32)
         launch(
@@ -125,7 +175,7 @@ class NativeKernels:
             *_layouts(width // 16, tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
         )  # fmt: skip
         if out.dg is not None:
-            launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=2)
+            launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=1)
 
     def _reverse_channels(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
@@ -134,10 +184,10 @@ class NativeKernels:
         states, dstates = x.per_cell((width, width)), x.per_cell((width, width))
         updates, dresidual = (x.v, out.dv) if x.b is None else (x.like(x.v), x.like(x.v))
         self._walk(
-            walk_both_ways, x, decayed, parts, block, 2,
+            walk_both_ways, x, decayed, parts, self._relay(x, parts), block, 2,
             None if x.b is None else _tokens(updates, block), _matrices(states, x.cells, width, block),
             _tokens(do, block), *optional(dfinal, parts),
-            _tokens(dresidual, block), _matrices(dstates, x.cells, width, block), optional(out.dh0, parts)[0], 1,
+            _tokens(dresidual, block), _matrices(dstates, x.cells, width, block), optional(out.dh0, parts)[0],
         )  # fmt: skip
 
         v, beta, dresidual_in, dv = None, None, None, None
@@ -152,16 +202,17 @@ class NativeKernels:
         )  # fmt: skip
 
     def _walk(
-        self, kernel: object, x: Operands, decayed: Decayed, parts: Parts, block: int, walks: int, *own: object
-    ) -> None:
+        self, kernel: object, x: Operands, decayed: Decayed, parts: Parts, relay: Relay, block: int, walks: int,
+        *own: object,
+    ) -> None:  # fmt: skip
         """Launch either walk kernel. `own` are the arguments in which the two differ."""
         tmem, (scores, inverse) = self._has_tmem(x), _squares(x, parts)
         stages = 2 if x.decay == PER_CHANNEL.value else 3
         launch(
-            kernel, walks * x.sequences * x.heads * x.V // block,
+            kernel, walks * x.sequences * relay.legs * x.heads * x.V // block,
             _vectors(parts[2], GATES.value), _vectors(decayed.whole, x.K),
             *map(_tokens, (decayed.writers, decayed.readers, decayed.queries)), inverse, scores,
-            _tokens(x.v, block), x.w, *optional(x.initial, parts), *own,
+            _tokens(x.v, block), x.w, *optional(x.initial, parts), relay.handed, relay.legs, relay.every, *own,
             *x.sizes(decayed.group), x.K, block, x.decay, x.delta, stages, tmem,
             *_layouts(block // 16, tmem, (block, CHUNK.value), (block, x.K)), num_warps=block // 16,
         )  # fmt: skip
@@ -177,14 +228,37 @@ class NativeKernels:
             return 64
         return 64 if 2 * walks * x.sequences * x.heads <= capacity(x.q.device)[0] else x.V
 
-    def _segments(self, x: Operands) -> tuple[int, int]:
-        """Return the chunks in a segment, and the slots for segments times the heads."""
+    def _relay(self, x: Operands, parts: Parts) -> Relay:
+        """Return the segments. They are legs if `saved_floats` has made room after the vectors."""
         processors, chunks = capacity(x.q.device)[0], -(-x.length // CHUNK.value)
+        room, streams = parts[2][x.cells * VECTORS.value :], x.sequences * x.heads
+        if room.numel():
+            every = self.every or max(-(-chunks // (processors // streams)), isqrt(chunks))
+            handed, transitions = room.chunk(2)
+            return Relay(handed, -(-chunks // every), every, transitions)
         if x.bounds is None:
-            every = min(self.every or segment_length(x.sequences * x.heads, chunks, processors), chunks)
-            return every, x.sequences * -(-chunks // every) * x.heads
-        every = min(self.every or packed_segment_length(x.cells, processors), chunks)
-        return every, (x.length // (every * CHUNK.value) + x.sequences) * x.heads
+            every = self.every or segment_length(streams, chunks, processors)
+        else:
+            every = self.every or packed_segment_length(x.cells, processors)
+        return Relay(parts[2], 1, min(every, chunks), parts[2])
+
+    def _slots(self, x: Operands, every: int) -> int:
+        """Return the slots for segments of `every` chunks, times the heads."""
+        if x.bounds is None:
+            return x.sequences * -(-x.length // (every * CHUNK.value)) * x.heads
+        return (x.length // (every * CHUNK.value) + x.sequences) * x.heads
+
+
+TUNE = {"regs": 128, "legs": 64, "BV": 16, "warps": 8, "stages": 2}
+
+
+def _hand_over(x: Operands, relay: Relay, states: Tensor, backwards: bool) -> None:
+    if relay.legs > 2:
+        block = TUNE["BV"]
+        launch(
+            hand_over, x.sequences * x.heads * x.V // block, states, relay.transitions, relay.legs, x.heads,
+            x.K, block, backwards, num_warps=TUNE["warps"], num_stages=TUNE["stages"],
+        )  # fmt: skip
 
 
 @cache

@@ -14,8 +14,10 @@ SUMS = tl.constexpr(18 * CHUNK.value)
 
 
 @triton.jit
-def _halves(ptr: tl.tensor) -> tl.tensor:
-    return tl.load(ptr + 2 * tl.arange(0, CHUNK)) + tl.load(ptr + 2 * tl.arange(0, CHUNK) + 1)
+def _halves(ptr: tl.tensor, LAG: tl.constexpr = 0) -> tl.tensor:
+    """Return each token's sum, or that of the token LAG before it."""
+    rows = tl.arange(0, CHUNK) - LAG
+    return tl.load(ptr + 2 * rows, rows >= 0, 0.0) + tl.load(ptr + 2 * rows + 1, rows >= 0, 0.0)
 
 
 @triton.jit(do_not_specialize=["length", "sequences", "heads"])
@@ -40,7 +42,9 @@ def gate_gradients(
     if dbeta_ptr is not None:
         held = _halves(sums + HELD)
         reads -= tl.load(vectors + BETA + rows) * held
-        tl.store(dbeta_ptr + gates, unit * (_halves(sums + BY_V) + _halves(sums + OVERLAP) - held), rows < count)
-    dg = tl.sum(tl.where(rows[:, None] >= rows[None, :], reads[:, None], _halves(sums + WRITES)[:, None]), 0)
+        dbeta = _halves(sums + BY_V) + _halves(sums + OVERLAP) - held
+    dg = tl.cumsum(reads, 0, reverse=True) + tl.cumsum(_halves(sums + WRITES, 1), 0)
     dg += tl.load(vectors + FROM_START + CHUNK - 1) * tl.sum(tl.load(sums + PASSES + tl.arange(0, W)), 0)
     tl.store(dg_ptr + gates, unit * dg, rows < count)
+    if dbeta_ptr is not None:
+        tl.store(dbeta_ptr + gates, unit * dbeta, rows < count)

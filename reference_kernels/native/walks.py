@@ -100,13 +100,13 @@ def _copy_results(targets: gl.tuple, tiles: gl.tuple, place: gl.tuple, chunk: gl
 
 
 @gluon.jit
-def _walk_forwards(
+def walk_forwards(
     sources: gl.tuple, targets: gl.tuple, w_ptr: gl.tensor | None, state: gl.tensor, scale: gl.tensor,
     place: gl.tuple, rooms: gl.tuple,
     W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr, STAGES: gl.constexpr,
     TMEM: gl.constexpr, TOKENS: gl.constexpr, STATE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Return the final state. Given queries, write the outputs; otherwise each chunk's updates and first state."""
+    """Return the final state. The targets take the outputs, given queries, or each chunk's updates and first state."""
     WORK: gl.constexpr = sources[2].dtype
     OUTPUTS: gl.constexpr = sources[5] is not None
     start, count, _, value_channel, _, heads = place
@@ -173,11 +173,12 @@ def _walk_forwards(
             updates *= gate(vectors, TO_END, 1, TOKENS)
         factor = operand(updates.to(WORK), factor_tiles.index(1), STATE, TMEM)
         writing = issue(for_state, done.index(4), state, (factor, writers), TMEM)
-        tma.store_wait(0)
-        barrier()
+        if targets[0] is not None or targets[1] is not None:
+            tma.store_wait(0)
+            barrier()
         if OUTPUTS:
             written = result(reading, 1, phase, TOKENS, TMEM)
-        else:
+        if targets[1] is not None:
             tiles[1].store(narrow)
         if targets[0] is not None:
             transposed(flat(tiles[0])).store(written.to(WORK))
@@ -200,16 +201,16 @@ def _walk_backwards(
 ) -> gl.tensor:  # fmt: skip
     """Where decay is per channel, write each chunk's dresidual and dstate, and return the initial state's gradient.
 
-    Otherwise write only the fp32 dstate at the end of each segment but the last, and do not enter the first.
+    Otherwise write only the fp32 dstate at the end of each segment but the last, and stop `spared` chunks early.
     """
     WORK: gl.constexpr = sources[2].dtype
     WHOLLY: gl.constexpr = DECAY == PER_CHANNEL
     SOLVES: gl.constexpr = WHOLLY or DELTA != ABSENT
     _, count, _, value_channel, _, heads = place
     for_state, first, second = rooms
-    ends_ptr, first_segment, every = cuts
+    ends_ptr, first_segment, every, spared = cuts
     chunks = (count + CHUNK - 1) // CHUNK
-    steps = chunks if WHOLLY else chunks - every
+    steps = chunks if WHOLLY else chunks - spared
     rings = _rings(sources[0], sources[2], W, STAGES)
     tiles = (ring_for(sources[2]).index(0), ring_of(1, [BV, W], WORK).index(0))
     rounded_tile, factor_tiles = ring_of(1, [BV, W], WORK).index(0), ring_of(2, [BV, CHUNK], WORK)
@@ -276,22 +277,54 @@ def _walk_backwards(
 
 
 @gluon.jit
-def _locate_walk(
-    program: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, heads: gl.tensor, group: gl.tensor,
-    W: gl.constexpr, BV: gl.constexpr,
+def locate_walk(
+    program: gl.tensor, legs: gl.tensor, every: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor,
+    heads: gl.tensor, group: gl.tensor, W: gl.constexpr, BV: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Return a program's sequence and head as one index, its first value channel, and what `_fetch_chunk` needs."""
-    stream, first = program // (W // BV), program % (W // BV) * BV
-    head = stream % heads
-    start, count, slot = locate_sequence(bounds_ptr, stream // heads, length, CHUNK)
-    return stream, first, (start, count, head // group * W, head * W + first, slot.to(gl.int32) * heads + head, heads)
+    """Return a program's sequence and head as one index, its leg, its first value channel, and its place in memory.
+
+    A sequence is walked in one leg, or in a relay of several, each a segment of `every` chunks. See `relay.py`.
+    """
+    index, first = program // (W // BV), program % (W // BV) * BV
+    sequence, leg, head = index // heads // legs, index // heads % legs, index % heads
+    start, count, slot = locate_sequence(bounds_ptr, sequence, length, CHUNK)
+    before = leg * every
+    count = gl.where(leg == legs - 1, count - before * CHUNK, every * CHUNK)
+    cell = (slot.to(gl.int32) + before) * heads + head
+    place = (start + before * CHUNK, count, head // group * W, head * W + first, cell, heads)
+    return sequence * heads + head, leg, first, place
 
 
-@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_final"])
+@gluon.jit
+def rooms_for_walk(
+    W: gl.constexpr, BV: gl.constexpr, TMEM: gl.constexpr,
+    TOKENS: gl.constexpr, TOKENS_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Return accumulators for a state and for two tiles of tokens."""
+    return (
+        accumulator(BV, W, STATE, STATE_MEMORY, TMEM), accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+        accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
+    )  # fmt: skip
+
+
+@gluon.jit
+def _first_state(
+    sources: gl.tuple, stream: gl.tensor, leg: gl.tensor, legs: gl.tensor, first: gl.tensor, heads: gl.tensor,
+    W: gl.constexpr, BV: gl.constexpr, STATE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Return the initial state, or the one that the leg before hands over."""
+    initial_ptr, has_initial, handed_ptr = sources
+    index = gl.where(leg == 0, stream, (stream // heads * legs + leg - 1) * heads + stream % heads)
+    at = outer_state(initial_ptr if leg == 0 else handed_ptr, index, first, W, BV, STATE)
+    return gl.load(at, (leg > 0) | (has_initial != 0), 0.0)
+
+
+@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_final", "legs", "every"])
 def walk_outputs(
     vectors_in: gl.tensor, whole_in: gl.tensor | None, writers_in: gl.tensor, readers_in: gl.tensor | None,
     queries_in: gl.tensor, inverse_in: gl.tensor | None, scores_in: gl.tensor,
     v_in: gl.tensor, w_ptr: gl.tensor | None, initial_ptr: gl.tensor, has_initial: gl.tensor,
+    handed_ptr: gl.tensor, legs: gl.tensor, every: gl.tensor,
     o_out: gl.tensor, final_ptr: gl.tensor, has_final: gl.tensor,
     scale: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, sequences: gl.tensor, heads: gl.tensor,
     group: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr,
@@ -299,27 +332,25 @@ def walk_outputs(
     TOKENS: gl.constexpr, TOKENS_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run the forward pass. No state but the last is written."""
-    stream, first, place = _locate_walk(gl.program_id(0), bounds_ptr, length, heads, group, W, BV)
-    rooms = (
-        accumulator(BV, W, STATE, STATE_MEMORY, TMEM), accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
-        accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
-    )  # fmt: skip
-    state = gl.load(outer_state(initial_ptr, stream, first, W, BV, STATE), has_initial != 0, 0.0)
-    state = _walk_forwards(
+    stream, leg, first, place = locate_walk(gl.program_id(0), legs, every, bounds_ptr, length, heads, group, W, BV)
+    rooms = rooms_for_walk(W, BV, TMEM, TOKENS, TOKENS_MEMORY, STATE, STATE_MEMORY)
+    state = _first_state((initial_ptr, has_initial, handed_ptr), stream, leg, legs, first, heads, W, BV, STATE)
+    state = walk_forwards(
         (vectors_in, whole_in, v_in, writers_in, readers_in, queries_in, inverse_in, scores_in), (o_out, None),
         w_ptr, state, scale, place, rooms, W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
     )  # fmt: skip
-    gl.store(outer_state(final_ptr, stream, first, W, BV, STATE), state, has_final != 0)
+    gl.store(outer_state(final_ptr, stream, first, W, BV, STATE), state, (has_final != 0) & (leg == legs - 1))
 
 
-@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_dfinal", "every"])
+@gluon.jit(do_not_specialize=[*RUNTIME_SIZES, "has_initial", "has_dfinal", "legs", "every"])
 def walk_both_ways(
     vectors_in: gl.tensor, whole_in: gl.tensor | None, writers_in: gl.tensor, readers_in: gl.tensor | None,
     queries_in: gl.tensor, inverse_in: gl.tensor | None, scores_in: gl.tensor,
     v_in: gl.tensor, w_ptr: gl.tensor | None, initial_ptr: gl.tensor, has_initial: gl.tensor,
+    handed_ptr: gl.tensor, legs: gl.tensor, every: gl.tensor,
     updates_out: gl.tensor | None, states_out: gl.tensor,
     do_in: gl.tensor | None, dfinal_ptr: gl.tensor, has_dfinal: gl.tensor,
-    dresidual_out: gl.tensor | None, dstates_out: gl.tensor | None, dinitial_ptr: gl.tensor, every: gl.tensor,
+    dresidual_out: gl.tensor | None, dstates_out: gl.tensor | None, dinitial_ptr: gl.tensor,
     scale: gl.tensor, bounds_ptr: gl.tensor | None, length: gl.tensor, sequences: gl.tensor, heads: gl.tensor,
     group: gl.tensor, W: gl.constexpr, BV: gl.constexpr, DECAY: gl.constexpr, DELTA: gl.constexpr,
     STAGES: gl.constexpr, TMEM: gl.constexpr,
@@ -327,29 +358,29 @@ def walk_both_ways(
 ) -> None:  # fmt: skip
     """Recompute the states, and given do_in walk backwards too. Neither walk needs the other, so they share a launch.
 
-    Unless decay is per channel, dinitial_ptr receives the dstate at the end of each segment of `every` chunks.
+    Unless decay is per channel, dinitial_ptr receives the dstate at the end of each segment of `every` chunks. In a
+    relay that is only the share of the segment after it.
     """
     program, backwards = gl.program_id(0), False
     if do_in is not None:  # A head's two walks are neighbours, so that those of a long sequence start together.
         backwards = program // (W // BV) % 2 == 0
         program = program // (2 * W // BV) * (W // BV) + program % (W // BV)
-    stream, first, place = _locate_walk(program, bounds_ptr, length, heads, group, W, BV)
-    rooms = (
-        accumulator(BV, W, STATE, STATE_MEMORY, TMEM), accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
-        accumulator(BV, CHUNK, TOKENS, TOKENS_MEMORY, TMEM),
-    )  # fmt: skip
+    stream, leg, first, place = locate_walk(program, legs, every, bounds_ptr, length, heads, group, W, BV)
+    rooms = rooms_for_walk(W, BV, TMEM, TOKENS, TOKENS_MEMORY, STATE, STATE_MEMORY)
     if not backwards:
-        state = gl.load(outer_state(initial_ptr, stream, first, W, BV, STATE), has_initial != 0, 0.0)
-        _walk_forwards(
+        state = _first_state((initial_ptr, has_initial, handed_ptr), stream, leg, legs, first, heads, W, BV, STATE)
+        walk_forwards(
             (vectors_in, whole_in, v_in, writers_in, readers_in, None, inverse_in, None), (updates_out, states_out),
             w_ptr, state, scale, place, rooms, W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
         )  # fmt: skip
     elif do_in is not None:
-        segment = locate_sequence(bounds_ptr, stream // heads, length, every * CHUNK)[2] * heads + stream % heads
-        dstate = gl.load(outer_state(dfinal_ptr, stream, first, W, BV, STATE), has_dfinal != 0, 0.0)
+        slot = locate_sequence(bounds_ptr, stream // heads, length, every * CHUNK)[2] + leg
+        cuts = (dinitial_ptr, slot * heads + stream % heads, every, gl.where(leg == 0, every, 0))
+        dfinal_at = outer_state(dfinal_ptr, stream, first, W, BV, STATE)
+        dstate = gl.load(dfinal_at, (has_dfinal != 0) & (leg == legs - 1), 0.0)
         dstate = _walk_backwards(
             (vectors_in, whole_in, do_in, writers_in, readers_in, queries_in, inverse_in, scores_in),
-            (dresidual_out, dstates_out), (dinitial_ptr, segment, every), dstate, scale, place, rooms,
+            (dresidual_out, dstates_out), cuts, dstate, scale, place, rooms,
             W, BV, DECAY, DELTA, STAGES, TMEM, TOKENS, STATE,
         )  # fmt: skip
         if DECAY == PER_CHANNEL:

@@ -112,14 +112,10 @@ def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:
     return (length // size + cu_seqlens.shape[0] - 1) * heads
 
 
-def empty_saved(q: Tensor, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
-    """Room for what the forward pass leaves to the backward: scores, inverse and vectors."""
-    return saved_in(work_dtype(q, b), _cells(v, cu_seqlens), b, q.device)
-
-
-def saved_in(work: torch.dtype, cells: int, b: Tensor | None, device: torch.device) -> Tensor:
+def saved_in(work: torch.dtype, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None, floats: int) -> Tensor:
+    """Allocate what the forward pass leaves to the backward: scores, inverse, vectors, and so many more floats."""
     each = (1 if b is None else 2) * CHUNK.value**2 + VECTORS.value * 4 // work.itemsize
-    return allocate((cells * each,), work, device)
+    return allocate((_cells(v, cu_seqlens) * each + floats * 4 // work.itemsize,), work, v.device)
 
 
 def parts_of(saved: Tensor, x: Operands) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -62,6 +62,8 @@ class Decayed(NamedTuple):
 class Native(Protocol):
     """The native kernels, which can take the place of `prepare`, `_outputs` and `_reverse`."""
 
+    def saved_floats(self, q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, packed: bool) -> int: ...
+
     def prepare(self, x: Operands, parts: Parts, filled: bool) -> Decayed: ...
 
     def outputs(self, x: Operands, decayed: Decayed, parts: Parts, o: Tensor, final: Tensor | None) -> None: ...
@@ -69,6 +71,15 @@ class Native(Protocol):
     def reverse(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
     ) -> None: ...
+
+
+def empty_saved(
+    q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, native: Native | None
+) -> Tensor:
+    """Return an empty tensor like the last result of `forward`."""
+    work = work_dtype(q, b)
+    floats = native.saved_floats(q, v, g, b, cu_seqlens is not None) if native and work != torch.float32 else 0
+    return saved_in(work, v, b, cu_seqlens, floats)
 
 
 def forward(
@@ -83,7 +94,7 @@ def forward(
     if work_dtype(q, b) == torch.float32:
         native = None
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, native=native is not None)
-    saved = saved_in(x.q.dtype, x.cells, b, q.device)
+    saved = empty_saved(q, v, g, b, cu_seqlens, native)
     o, final, parts = x.like(x.v), x.empty_states() if want_final else None, parts_of(saved, x)
     with torch.cuda.device_of(q):
         decayed = (native.prepare if native else prepare)(x, parts, False)
@@ -102,7 +113,8 @@ def backward(
     """Return gradients in their inputs' shapes and dtypes. Without `saved`, that much of the forward is repeated."""
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=native is not None)
     saved = saved if saved is not None and saved.dtype == x.q.dtype else None
-    parts = parts_of(saved_in(x.q.dtype, x.cells, b, q.device) if saved is None else saved, x)
+    floats = native.saved_floats(q, v, g, b, cu_seqlens is not None) if native else 0
+    parts = parts_of(saved_in(x.q.dtype, v, b, cu_seqlens, floats) if saved is None else saved, x)
     dq, dk, dv = x.like(x.q), x.like(x.k), x.like(x.v)
     dg, db, dw = [None if t is None else x.like(t) for t in (x.g, x.b, x.w)]
     wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else x.empty_states())

@@ -89,7 +89,8 @@ def _forward_shapes(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     state = (sequences, v.shape[2], q.shape[3], v.shape[3]) if want_final else (0,)
-    return v.new_empty(v.shape), q.new_empty(state, dtype=torch.float32), dispatch.empty_saved(q, v, b, cu_seqlens)
+    saved = dispatch.empty_saved(q, v, g, b, cu_seqlens, backend)
+    return v.new_empty(v.shape), q.new_empty(state, dtype=torch.float32), saved
 
 
 @torch.library.custom_op("kgen_guard::recurrence_backward", mutates_args=())

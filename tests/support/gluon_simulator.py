@@ -28,7 +28,7 @@ from triton.runtime.jit import JITFunction
 
 from kgen_guard.emulator.formats import storage_type, stored, values
 from kgen_guard.emulator.launch import emulated_launches
-from kgen_guard.reference_kernels.native import levels
+from kgen_guard.reference_kernels.native import levels, prepare
 
 if triton.__version__.startswith(("3.6.", "3.9.")):
     pytest.skip("tilelens 3.1.1 runs on neither Triton 3.6 nor 3.9", allow_module_level=True)
@@ -151,10 +151,14 @@ class Simulator(tilelens.Builder):
 def _reduce(function, x, axis):
     layout = x.type.layout if isinstance(x.type.layout, gl.AutoLayout) else gl.SliceLayout(axis, x.type.layout)
     total = function(x.handle.data, axis)
-    assert x.dtype == gl.float32
+    assert x.dtype in (gl.float32, gl.float64)
     if not total.ndim:
         return gl.tensor(TensorHandle(total.reshape(1), x.dtype), x.dtype)
     return gl.tensor(_laid_out(total, x.dtype, layout), gl.distributed_type(x.dtype, list(total.shape), layout))
+
+
+def _running_sum(x):
+    return gl.tensor(_laid_out(np.cumsum(x.handle.data), x.dtype, x.type.layout), x.type)
 
 
 def _as_gluon(name, *args):
@@ -187,6 +191,8 @@ def simulated_launches(simulator):
                 (gl, "sum", partial(_reduce, np.sum)),
                 (gl, "max", partial(_reduce, np.fmax.reduce)),
                 (levels.narrowed, "fn", lambda x: x.to(gl.bfloat16)),
+                (prepare.halved, "fn", lambda x: x.to(gl.float16)),
+                (prepare.running_sum, "fn", _running_sum),
                 (tl, "range", lambda stop, **hints: range(stop)),
                 (tl, "condition", lambda condition, **hints: condition),
                 *((tl, name, partial(_as_gluon, name)) for name in ("load", "minimum", "maximum", "where")),
