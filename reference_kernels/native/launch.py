@@ -19,7 +19,7 @@ from kgen_guard.reference_kernels.native.matrix import layouts_of
 from kgen_guard.reference_kernels.native.prepare import prepare_chunks
 from kgen_guard.reference_kernels.native.relay import hand_over, walk_legs
 from kgen_guard.reference_kernels.native.staging import GATES, WINDOW
-from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
+from kgen_guard.reference_kernels.native.sums import HEADS, SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_both_ways, walk_outputs
 from kgen_guard.reference_kernels.recurrence.binaries import allocate, bind_context, launch
@@ -142,7 +142,7 @@ class NativeKernels:
                 walk_legs, 2 * x.sequences * relay.legs * x.heads * x.V // block,
                 _vectors(parts[2], GATES.value), _tokens(x.k), squares[1], _tokens(x.v, block),
                 *optional(x.initial, parts), relay.handed, relay.transitions, relay.legs, relay.every,
-                *x.sizes(), x.K, block, 3, tmem, *_layouts(block // 16, tmem, (block, size), (block, x.K)),
+                *x.sizes(), x.K, block, TUNE["ls"], tmem, *_layouts(block // 16, tmem, (block, size), (block, x.K)),
                 num_warps=block // 16,
             )  # fmt: skip
             _hand_over(x, relay, relay.handed, backwards=False)
@@ -175,7 +175,8 @@ class NativeKernels:
             *_layouts(width // 16, tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
         )  # fmt: skip
         if out.dg is not None:
-            launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=1)
+            programs = x.cells // x.heads * -(-x.heads // HEADS.value)
+            launch(gate_gradients, programs, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=8)
 
     def _reverse_channels(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
@@ -235,7 +236,7 @@ class NativeKernels:
         if room.numel():
             every = self.every or max(-(-chunks // (processors // streams)), isqrt(chunks))
             handed, transitions = room.chunk(2)
-            return Relay(handed, -(-chunks // every), every, transitions)
+            return Relay(handed, -(-chunks // every), every, transitions.view(torch.bfloat16))
         if x.bounds is None:
             every = self.every or segment_length(streams, chunks, processors)
         else:
@@ -249,7 +250,7 @@ class NativeKernels:
         return (x.length // (every * CHUNK.value) + x.sequences) * x.heads
 
 
-TUNE = {"regs": 128, "legs": 64, "BV": 16, "warps": 8, "stages": 2}
+TUNE = {"regs": 128, "legs": 64, "BV": 32, "warps": 8, "stages": 3, "ls":3}
 
 
 def _hand_over(x: Operands, relay: Relay, states: Tensor, backwards: bool) -> None:

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kgen_guard.reference_kernels.native.levels import split
 from kgen_guard.reference_kernels.native.staging import indices, outer_state
 from kgen_guard.reference_kernels.native.walks import locate_walk, rooms_for_walk, walk_forwards
 from kgen_guard.reference_kernels.recurrence.tiles import PER_HEAD, RUNTIME_SIZES, dot
@@ -27,7 +28,10 @@ def walk_legs(
     group: gl.tensor, W: gl.constexpr, BV: gl.constexpr, STAGES: gl.constexpr, TMEM: gl.constexpr,
     TOKENS: gl.constexpr, TOKENS_MEMORY: gl.constexpr, STATE: gl.constexpr, STATE_MEMORY: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the own state of each leg but the last, and the transition of each but the first and the last."""
+    """Write the own state of each leg but the last, and the transition of each but the first and the last.
+
+    A transition is stored transposed, as two bf16 matrices whose sum has 16 bits.
+    """
     is_transition = gl.program_id(0) // (W // BV) % 2 == 1
     program = gl.program_id(0) // (2 * W // BV) * (W // BV) + gl.program_id(0) % (W // BV)
     stream, leg, first, place = locate_walk(program, legs, every, bounds_ptr, length, heads, group, W, BV)
@@ -42,8 +46,15 @@ def walk_legs(
             (start, count, key_channel, value_channel, cell, heads), rooms,
             W, BV, PER_HEAD, PER_HEAD, STAGES, TMEM, TOKENS, STATE,
         )  # fmt: skip
-        target_ptr = transitions_ptr if is_transition else handed_ptr
-        gl.store(outer_state(target_ptr, program // (W // BV), first, W, BV, STATE), state)
+        slot = program // (W // BV)
+        if is_transition:
+            high, low = split(state)
+            at = transitions_ptr + slot.to(gl.int64) * (2 * W * W)
+            at += (first + indices(BV, 0, STATE)) * W + indices(W, 1, STATE)
+            gl.store(at, high)
+            gl.store(at + W * W, low)
+        else:
+            gl.store(outer_state(handed_ptr, slot, first, W, BV, STATE), state)
 
 
 @triton.jit(do_not_specialize=["legs", "heads"])
@@ -56,10 +67,13 @@ def hand_over(
     keys, stride = tl.arange(0, W), heads.to(tl.int64) * (W * W)
     origin = stream // heads * legs * stride + stream % heads * (W * W)
     states = states_ptr + origin + (keys[:, None] * W + first + tl.arange(0, BV)[None, :])
-    transitions = transitions_ptr + origin + (keys[:, None] * W + keys[None, :])
+    inside = keys[:, None] * W + keys[None, :] if BACKWARDS else keys[:, None] + keys[None, :] * W
     state = tl.load(states + (legs - 2 if BACKWARDS else 0) * stride)
     for step in range(1, legs - 1):
         leg = legs - 1 - step if BACKWARDS else step
-        transition, at = tl.load(transitions + leg * stride), states + (leg - 1 if BACKWARDS else leg) * stride
-        state = tl.load(at) + dot(tl.trans(transition) if BACKWARDS else transition, state)
+        transition = transitions_ptr + 2 * (origin + leg * stride) + inside
+        at = states + (leg - 1 if BACKWARDS else leg) * stride
+        high, low, own = tl.load(transition), tl.load(transition + W * W), tl.load(at)
+        rounded = state.to(tl.bfloat16)
+        state = own + dot(high, rounded, dot(high, (state - rounded).to(tl.bfloat16), dot(low, rounded)))
         tl.store(at, state)
