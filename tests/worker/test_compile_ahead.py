@@ -1,5 +1,6 @@
 """Compiling ahead imports the candidate a second time, and must disturb neither the first import nor the emulator."""
 
+import sys
 from concurrent.futures import wait
 
 import pytest
@@ -16,6 +17,7 @@ from kgen_guard.ops.loaders import resolve_op
 from kgen_guard.probing.client import open_client
 from kgen_guard.probing.context import ProbeContext
 from kgen_guard.toolchain.compilation import LANGUAGE_LOCK, Specialisation, compile_pool
+from kgen_guard.worker.backends.compile_ahead import CompileAhead
 
 CUSTOM_OP = """
 import torch
@@ -57,3 +59,12 @@ def test_the_compilers_front_end_waits_while_the_emulator_has_changed_the_langua
             job = threads.submit(launch.compile)
             assert not wait([job], 0.5).done
         assert job.result().asm["cubin"]
+
+
+def test_a_config_is_compiled_ahead_from_an_autotuners_keywords(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
+    ahead = CompileAhead(CHIPS["sm_90"], emulated=True)
+    ahead.begin(fill_kernel, (torch.zeros(16),), {"grid": (1,), "warmup": False, "VALUE": 8, "num_warps": 2})
+    ahead.finish()
+    assert len(list(tmp_path.glob("*/fill_kernel.cubin"))) == 1

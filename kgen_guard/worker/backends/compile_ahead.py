@@ -22,6 +22,8 @@ class CompileAhead:
         self._jobs: dict[str, Future[None]] = {}
 
     def begin(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Start compiling a launch. Its grid, which an autotuner still has among the keywords, plays no part."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
         with suppress(Exception):  # The real launch will raise it again.
             self.submit(Specialisation.bind(kernel, self._chip, args, kwargs))
 
