@@ -1,16 +1,21 @@
 """Launch plans: what a pass allocates and launches is recorded once for each shape, and then replayed.
 
 A replay skips the argument checks, the choice of kernels and the views of tensors, which take longer than the
-kernels of a medium problem run. It launches the same binaries with the same arguments, so it gives the same bits.
+kernels of a medium problem run. At addresses that it has seen, it skips Triton's Python too. It launches the same
+binaries with the same arguments, so it gives the same bits.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from kgen_guard.reference_kernels.recurrence.binaries import Recording, bind_context, reusing_binaries
@@ -19,6 +24,8 @@ Tensors = Sequence[Tensor | None]
 
 _MOST_PLANS = 512
 """Packed batches can have a new shape at every step."""
+_MOST_BINDINGS = 1024
+"""Each layer of a model has its own addresses, which the allocator hands out again at every step."""
 _ALIGNMENT = 512
 
 
@@ -40,12 +47,13 @@ class _Pointer(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    run: Callable[..., None]
+    binary: Any
+    programs: int
     arguments: list[Any]
     pointers: list[_Pointer]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Plan:
     device: torch.device
     results: list[tuple[torch.Size, torch.dtype] | None]
@@ -56,16 +64,54 @@ class _Plan:
         device = self.device
         results = [None if one is None else torch.empty(one[0], dtype=one[1], device=device) for one in self.results]
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=device)
-        addresses = [*input_addresses, *_addresses(results), workspace.data_ptr()]
+        addresses = (*input_addresses, *_addresses(results), workspace.data_ptr())
         with torch.cuda.device_of(workspace):
             bind_context(device)
-            for run, template, pointers in self.launches:
-                arguments = template.copy()
-                for position, tensor, offset, descriptor in pointers:
-                    address = addresses[tensor] + offset
-                    arguments[position] = address if descriptor is None else _rebased(descriptor, _Address(address))
-                run(*arguments)
+            for call in _bound(self, _current_stream(device), addresses):
+                call()
         return results
+
+
+@lru_cache(_MOST_BINDINGS)
+def _bound(plan: _Plan, stream: int, addresses: tuple[int, ...]) -> list[Callable[[], None]]:
+    """Return the plan's launches for tensors at those addresses."""
+    calls = []
+    for binary, programs, template, pointers in plan.launches:
+        arguments = template.copy()
+        for position, tensor, offset, descriptor in pointers:
+            address = addresses[tensor] + offset
+            arguments[position] = address if descriptor is None else _rebased(descriptor, _Address(address))
+        calls.append(_encoded(binary, programs, stream, arguments))
+    return calls
+
+
+def _encoded(binary: Any, programs: int, stream: int, arguments: list[Any]) -> Callable[[], None]:
+    """Return a call of Triton's C launcher, with all that its Python wrappers would pass it.
+
+    Encoding descriptors is most of a launch's time, and Triton has no way to do it ahead. So copies of the wrappers
+    are run, which note their last call in place of making it.
+    """
+    calls: list[Callable[[], None]] = []
+
+    def noting(function: Callable[..., None]) -> Callable[..., None]:
+        if not isinstance(function, FunctionType) or "launcher" not in function.__code__.co_freevars:
+            return lambda *args: calls.append(partial(function, *args))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells["launcher"] = CellType(noting(cells["launcher"].cell_contents))
+        return FunctionType(function.__code__, function.__globals__, closure=tuple(cells.values()))
+
+    wrapper, hooks = copy.copy(binary.run), triton.knobs.runtime
+    wrapper.launch = noting(wrapper.launch)
+    described = binary.launch_metadata((programs, 1, 1), stream, *arguments)
+    wrapper(
+        programs, 1, 1, stream, binary.function, binary.packed_metadata, described,
+        hooks.launch_enter_hook, hooks.launch_exit_hook, *arguments,
+    )  # fmt: skip
+    return calls[0]
+
+
+def _current_stream(device: torch.device) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device.index))
 
 
 _plans: dict[tuple[object, ...], _Plan | None] = {}
@@ -119,7 +165,7 @@ def _plan_of(recording: Recording, inputs: Tensors, results: Tensors) -> _Plan |
             descriptor = None if tensor is argument else _rebased(argument, None)
             pointers.append(_Pointer(position, index, start + address - home.data_ptr(), descriptor))
             template[position] = None
-        launches.append(_Launch(binary[programs, 1, 1], template, pointers))
+        launches.append(_Launch(binary, programs, template, pointers))
     kinds = [None if x is None else (x.shape, x.dtype) for x in results]
     return _Plan(recording.device, kinds, workspace_bytes, launches)
 
@@ -130,6 +176,6 @@ def _addresses(tensors: Tensors) -> list[int]:
 
 def _rebased(descriptor: Any, base: _Address | None) -> Any:
     """Copy a descriptor with another base, several times faster than `dataclasses.replace` would."""
-    copy = object.__new__(type(descriptor))
-    copy.__dict__ = {**descriptor.__dict__, "base": base}
-    return copy
+    rebased = object.__new__(type(descriptor))
+    rebased.__dict__ = {**descriptor.__dict__, "base": base}
+    return rebased

@@ -19,7 +19,7 @@ from kgen_guard.reference_kernels.native.matrix import layouts_of
 from kgen_guard.reference_kernels.native.prepare import prepare_chunks
 from kgen_guard.reference_kernels.native.relay import hand_over, walk_legs
 from kgen_guard.reference_kernels.native.staging import GATES, WINDOW
-from kgen_guard.reference_kernels.native.sums import HEADS, SUMS, gate_gradients
+from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_both_ways, walk_outputs
 from kgen_guard.reference_kernels.recurrence.binaries import allocate, bind_context, launch
@@ -134,15 +134,15 @@ class NativeKernels:
         size, tmem, squares, relay = CHUNK.value, self._has_tmem(x), _squares(x, parts), self._relay(x, parts)
         launch(
             prepare_chunks, x.cells, _tokens(x.q), _tokens(x.k), x.g, x.b, *squares, parts[2],
-            *x.sizes(), x.K, tmem, *_layouts(4, tmem, (size, size)), num_warps=4, maxnreg=TUNE["regs"],
+            *x.sizes(), x.K, tmem, *_layouts(4, tmem, (size, size)), num_warps=4, maxnreg=128,
         )  # fmt: skip
         if relay.legs > 1:
-            block = min(TUNE["legs"], x.V)
+            block = 64
             launch(
                 walk_legs, 2 * x.sequences * relay.legs * x.heads * x.V // block,
                 _vectors(parts[2], GATES.value), _tokens(x.k), squares[1], _tokens(x.v, block),
                 *optional(x.initial, parts), relay.handed, relay.transitions, relay.legs, relay.every,
-                *x.sizes(), x.K, block, TUNE["ls"], tmem, *_layouts(block // 16, tmem, (block, size), (block, x.K)),
+                *x.sizes(), x.K, block, 3, tmem, *_layouts(block // 16, tmem, (block, size), (block, x.K)),
                 num_warps=block // 16,
             )  # fmt: skip
             _hand_over(x, relay, relay.handed, backwards=False)
@@ -175,8 +175,7 @@ class NativeKernels:
             *_layouts(width // 16, tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
         )  # fmt: skip
         if out.dg is not None:
-            programs = x.cells // x.heads * -(-x.heads // HEADS.value)
-            launch(gate_gradients, programs, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=8)
+            launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=1)
 
     def _reverse_channels(
         self, x: Operands, decayed: Decayed, parts: Parts, do: Tensor, dfinal: Tensor | None, out: Gradients
@@ -250,15 +249,12 @@ class NativeKernels:
         return (x.length // (every * CHUNK.value) + x.sequences) * x.heads
 
 
-TUNE = {"regs": 128, "legs": 64, "BV": 32, "warps": 8, "stages": 3, "ls":3}
-
-
 def _hand_over(x: Operands, relay: Relay, states: Tensor, backwards: bool) -> None:
     if relay.legs > 2:
-        block = TUNE["BV"]
+        block = 32
         launch(
             hand_over, x.sequences * x.heads * x.V // block, states, relay.transitions, relay.legs, x.heads,
-            x.K, block, backwards, num_warps=TUNE["warps"], num_stages=TUNE["stages"],
+            x.K, block, backwards, num_warps=8, num_stages=3,
         )  # fmt: skip
 
 

@@ -1,7 +1,11 @@
 """A replayed launch plan does what the call that it recorded would do with the new tensors."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
+import triton
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import JITFunction
 
 from kgen_guard import reference_kernels as gold
@@ -11,6 +15,10 @@ from kgen_guard.reference_kernels.recurrence import binaries, passes
 from support.native_cases import GATES, Case
 
 CPU = torch.device("cpu")
+LAUNCHER_SETTINGS = (
+    "global_scratch_size", "global_scratch_align", "profile_scratch_size", "profile_scratch_align", "launch_pdl",
+    "launch_cooperative_grid", "gsan_enabled", "arg_annotations", "kernel_signature",
+)  # fmt: skip
 
 
 @pytest.fixture
@@ -18,9 +26,19 @@ def launches(monkeypatch):
     """No kernel runs. Each launch is noted as its kernel, its number of programs and its arguments."""
     noted = []
 
+    class Launcher:
+        def __init__(self, kernel):
+            self.launch = lambda programs, *args: noted.append((kernel, programs, args))
+
+        def __call__(self, programs, *args):
+            self.launch(programs, *args[8:])
+
     class Binary:
+        function = packed_metadata = None
+        launch_metadata = staticmethod(lambda *args: None)
+
         def __init__(self, kernel, *args, grid, warmup, **options):
-            self.kernel = kernel
+            self.kernel, self.run = kernel, Launcher(kernel)
             self[grid](*args, *(options[name] for name in kernel.arg_names[len(args) :]))
 
         def __getitem__(self, grid):
@@ -29,6 +47,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **options: Binary(kernel, *args, **options))
     monkeypatch.setattr(binaries, "_binaries", {})
     monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(plans, "_current_stream", lambda device: 0)
     return noted
 
 
@@ -94,9 +113,26 @@ def test_plans_are_few_and_keep_no_tensor(launches, monkeypatch):
     for length in (1, 2, 3):
         plans.planned(backward, CPU, tensors_of(Case("gdn", length=length)), NativeKernels(tmem=False))
     (plan,) = plans._plans.values()
-    for _, arguments, pointers in plan.launches:
+    for _, _, arguments, pointers in plan.launches:
         assert not any(map(torch.is_tensor, arguments))
         assert all(one.descriptor is None or one.descriptor.base is None for one in pointers)
+
+
+def test_descriptors_are_encoded_once_and_nothing_is_launched_meanwhile(monkeypatch):
+    """With the installed Triton's own wrappers, round a launcher that only takes notes."""
+    launched, encoded = [], []
+    monkeypatch.setattr(nvidia, "make_tensordesc_arg", lambda descriptor, *_: encoded.append(descriptor) or ["map"])
+    monkeypatch.setattr(triton.runtime.driver, "_active", Mock())
+    wrapper = object.__new__(nvidia.CudaLauncher)
+    vars(wrapper).update(
+        launch=nvidia.wrap_handle_tensordesc(lambda *args: launched.append(args), {0: "tensordesc<bf16[8]>"}, [{}]),
+        **dict.fromkeys(LAUNCHER_SETTINGS, 0),
+    )
+    call = plans._encoded(Mock(run=wrapper), 5, 7, ["descriptor"])
+    assert not launched
+    call(), call()
+    assert encoded == ["descriptor"] and len(launched) == 2
+    assert launched[0][:4] == (5, 1, 1, 7) and "map" in launched[0][-1]
 
 
 @pytest.mark.gpu
@@ -106,7 +142,8 @@ def test_plans_are_few_and_keep_no_tensor(launches, monkeypatch):
 def test_replays_graphs_and_compiled_calls_give_the_same_bits(member, name, backend, bounds):
     if backend == "native" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs a Hopper or Blackwell GPU")
-    x = [t if t is None else t.cuda() for t in tensors_of(Case(member, 128, heads=4, group=2, bounds=bounds))]
+    case = Case(member, 128, heads=4, group=2, length=3100, bounds=bounds)  # Long enough for GDN's relay.
+    x = [t if t is None else t.cuda() for t in tensors_of(case)]
 
     def call(*inputs):
         return getattr(gold, name)(*inputs, cu_seqlens=x[9], backend=backend)[0]
@@ -123,5 +160,5 @@ def test_replays_graphs_and_compiled_calls_give_the_same_bits(member, name, back
     with torch.cuda.graph(graph):
         captured = step(call)
     graph.replay()
-    for results in (step(call), captured, step(torch.compile(call, fullgraph=True))):
+    for results in (*(step(call) for _ in range(4)), captured, step(torch.compile(call, fullgraph=True))):
         torch.testing.assert_close(results, first, rtol=0, atol=0)
