@@ -117,7 +117,7 @@ def load(path: Path) -> dict[str, Any]:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--members", nargs="+", choices=MEMBERS, default=list(MEMBERS))
-    parser.add_argument("--backend", choices=["auto", "triton", "native"], default="auto", help="of the backward pass")
+    parser.add_argument("--backend", choices=["auto", "triton", "native"], default="auto")
     parser.add_argument("--device", default="cuda", help="cuda[:N], or cpu to emulate the kernels, very slowly")
     parser.add_argument("--out", type=Path, default=Path("runs/train"))
     parser.add_argument("--steps", type=int, default=300)

@@ -77,19 +77,17 @@ class Relay(NamedTuple):
 
 @dataclass(frozen=True)
 class NativeKernels:
-    """The native steps of both passes. By default the settings suit the device and the problem."""
+    """The native steps of both passes. By default the two settings suit the device and the problem."""
 
     tmem: bool | None = None
     """Whether to multiply by tcgen05 rather than by wgmma."""
     every: int | None = None
-    """The chunks in a segment."""
-    relayed: bool = True
-    """Whether GDN's segments may be the legs of a relay. Given `every`, they always are."""
+    """The chunks in a segment. Given this, GDN's segments are the legs of a relay wherever they can be."""
 
     def saved_floats(self, q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, packed: bool) -> int:
         """Return the room for a relay's states and transitions. It takes symbolic sizes, for torch.compile."""
         is_gdn = variation(g) == variation(b) == PER_HEAD.value
-        if not self.relayed or packed or not is_gdn or q.dtype != torch.bfloat16 or v.ndim != 4:
+        if packed or not is_gdn or q.dtype != torch.bfloat16 or v.ndim != 4:
             return 0
         streams, chunks, processors = v.shape[0] * v.shape[2], -(-v.shape[1] // CHUNK.value), capacity(q.device)[0]
         if self.every:
@@ -244,18 +242,16 @@ class NativeKernels:
 
     def _slots(self, x: Operands, every: int) -> int:
         """Return the slots for segments of `every` chunks, times the heads."""
+        span: int = every * CHUNK.value
         if x.bounds is None:
-            return x.sequences * -(-x.length // (every * CHUNK.value)) * x.heads
-        return (x.length // (every * CHUNK.value) + x.sequences) * x.heads
+            return x.sequences * -(-x.length // span) * x.heads
+        return (x.length // span + x.sequences) * x.heads
 
 
 def _hand_over(x: Operands, relay: Relay, states: Tensor, backwards: bool) -> None:
     if relay.legs > 2:
-        block = 32
-        launch(
-            hand_over, x.sequences * x.heads * x.V // block, states, relay.transitions, relay.legs, x.heads,
-            x.K, block, backwards, num_warps=8, num_stages=3,
-        )  # fmt: skip
+        programs = x.sequences * x.heads * x.V // 16
+        launch(hand_over, programs, states, relay.transitions, relay.legs, x.heads, x.K, 16, backwards, num_warps=4)
 
 
 @cache

@@ -2,8 +2,8 @@
 """The relay: where GDN has too few sequences and heads to fill the chip, each segment is a leg that is walked apart.
 
 A leg takes a state S to `own + transition S`. Walking it from zero gives `own`, and walking it from the identity with
-v = 0 gives `transition`. A short serial pass then finds the state that each leg hands over. dstate goes back through the
-same transitions, transposed. Nothing is left out, however slow the decay.
+v = 0 gives `transition`. A short serial pass then finds the state that each leg hands over. dstate goes back through
+the same transitions, transposed. Nothing is left out, however slow the decay.
 """
 
 from __future__ import annotations
@@ -69,11 +69,11 @@ def hand_over(
     states = states_ptr + origin + (keys[:, None] * W + first + tl.arange(0, BV)[None, :])
     inside = keys[:, None] * W + keys[None, :] if BACKWARDS else keys[:, None] + keys[None, :] * W
     state = tl.load(states + (legs - 2 if BACKWARDS else 0) * stride)
-    for step in range(1, legs - 1):
+    for step in tl.range(1, legs - 1, num_stages=3):
         leg = legs - 1 - step if BACKWARDS else step
         transition = transitions_ptr + 2 * (origin + leg * stride) + inside
         at = states + (leg - 1 if BACKWARDS else leg) * stride
         high, low, own = tl.load(transition), tl.load(transition + W * W), tl.load(at)
         rounded = state.to(tl.bfloat16)
-        state = own + dot(high, rounded, dot(high, (state - rounded).to(tl.bfloat16), dot(low, rounded)))
+        state = dot(high, rounded, dot(high, (state - rounded).to(tl.bfloat16), dot(low, rounded, own)))
         tl.store(at, state)

@@ -109,6 +109,7 @@ def walk_forwards(
     """Return the final state. The targets take the outputs, given queries, or each chunk's updates and first state."""
     WORK: gl.constexpr = sources[2].dtype
     OUTPUTS: gl.constexpr = sources[5] is not None
+    COPIES: gl.constexpr = targets[0] is not None or targets[1] is not None
     start, count, _, value_channel, _, heads = place
     for_state, first, second = rooms
     chunks = (count + CHUNK - 1) // CHUNK
@@ -173,7 +174,7 @@ def walk_forwards(
             updates *= gate(vectors, TO_END, 1, TOKENS)
         factor = operand(updates.to(WORK), factor_tiles.index(1), STATE, TMEM)
         writing = issue(for_state, done.index(4), state, (factor, writers), TMEM)
-        if targets[0] is not None or targets[1] is not None:
+        if COPIES:
             tma.store_wait(0)
             barrier()
         if OUTPUTS:
@@ -184,10 +185,11 @@ def walk_forwards(
             transposed(flat(tiles[0])).store(written.to(WORK))
         state = result(writing, 0, phase, STATE, TMEM)
 
-    publish()
-    if chunks > 0:
-        _copy_results(targets, tiles, place, chunks - 1, W)
-    tma.store_wait(0)
+    if COPIES:
+        publish()
+        if chunks > 0:
+            _copy_results(targets, tiles, place, chunks - 1, W)
+        tma.store_wait(0)
     release(arrivals, done)
     return state
 

@@ -39,7 +39,7 @@ def test_every_variant_compiles_for_blackwell_and_fits(cli, tmp_path):
     assert (record["schema_version"], record["verdict"], record["device"]) == (1, "pass", None)
     counts = Counter(kernel["name"] for kernel in record["kernels"])
     assert counts["reverse_heads"] >= 6 and counts["chunk_gradients"] >= 6
-    assert counts["prepare_heads"] >= 4 and counts["prepare_decayed"] >= 6
+    assert counts["prepare_chunks"] >= 6 and counts["prepare_decayed"] >= 6 and counts["walk_legs"] >= 2
     assert counts["walk_outputs"] >= 12 and counts["walk_both_ways"] >= 12
     assert min(counts[name] for name in ("scan_outputs", "scan_both_ways", "gradients_heads")) >= 2
     for kernel in record["kernels"]:

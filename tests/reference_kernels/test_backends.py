@@ -225,7 +225,7 @@ for name, gates in MEMBERS.items():
     o, final, saved = dispatch.forward(*inputs[:6], scale, h0, None, True)
     outputs, truths = oracle.forward(*wide[:6], scale, wide[8]), oracle.backward(*wide)
     close((o, final), outputs, (v, h0))
-    assert saved.shape == dispatch.empty_saved(q, v, b, None).shape
+    assert saved.shape == dispatch.empty_saved(q, v, g, b, None, "auto").shape
     close(dispatch.backward(*inputs, None, saved), truths, (*inputs[:6], h0))
     given = [x for x in inputs[:6] if x is not None]
     close(getattr(gold, name)(*given, *inputs[6:]), [x for x in truths if x is not None], (*given, h0))

@@ -156,6 +156,16 @@ def test_a_training_step_that_fills_the_chip(op, shape, packed, decay):
         assert all(map(torch.equal, step(work.inputs, "native"), results))
 
 
+@pytest.mark.parametrize("strength", [1.0, 0.002])
+def test_a_relay_forgets_nothing_without_decay(strength):
+    """With a weak beta too, the initial state passes through all the legs almost whole."""
+    inputs = draw(GDN._replace(width=128), 4000, batch=1, heads=2)
+    inputs |= {"g": torch.zeros_like(inputs["g"]), "b": strength * inputs["b"]}
+    assert NativeKernels().saved_floats(*(inputs[name] for name in "qvgb"), packed=False)
+    wide = {name: x.float() if torch.is_tensor(x) else x for name, x in inputs.items()}
+    assert_close(native(inputs, None), passes.backward(**wide))
+
+
 def test_offsets_past_32_bits():
     if torch.cuda.mem_get_info()[0] < 64 << 30:
         pytest.skip("needs 64 GiB of free GPU memory")

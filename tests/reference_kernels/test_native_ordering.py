@@ -21,38 +21,46 @@ MEMBERS = PER_HEAD + PER_CHANNEL
 WALKS = ("outputs", "forwards", "backwards")
 VARIANTS = [(member, width, tmem) for member in MEMBERS for width in (128, 64) for tmem in (True, False)]
 VARIANTS += [(member, 64, tmem, part) for member, tmem, part in product(MEMBERS, (True, False), WALKS)]
-VARIANTS += [(member, 64, tmem, "prepare") for member, tmem in product(PER_CHANNEL, (True, False))]
+VARIANTS += [(member, 64, tmem, "prepare") for member, tmem in product(MEMBERS, (True, False))]
+VARIANTS += [("gdn", 64, tmem, "legs") for tmem in (True, False)]
 PARTS = {
     None: (("reverse_heads", "chunk_gradients"), 0),
     "outputs": (("walk_outputs",), 0),
     "forwards": (("walk_both_ways",), -1),
     "backwards": (("walk_both_ways",), 0),
-    "prepare": (("prepare_decayed",), 0),
+    "prepare": (("prepare_chunks", "prepare_decayed"), 0),
+    "legs": (("walk_legs",), 0),
 }
 """The kernels that have a part, and which of their programs shows it."""
 
 
 @cache
-def traces(member, width, tmem, every, result):
-    """Four steps take a walk round its ring of tiles, and the decay takes two levels. `result` only keys the cache."""
+def traces(case, tmem, result):
+    """`result` only keys the cache."""
     recorder = Recorder()
-    case = Case(member, width, length=4 * 64 - 9 if every == 4 else 5 * 64, every=every, decay=1.5, processors=1)
     with simulated_launches(recorder):
         case.both(tmem)
     return list(zip(recorder.kernels, recorder.traces, strict=True))
 
 
 def record(member, width, tmem, part=None):
-    """The trace of the kernel that gives the gradients, or of another part."""
+    """The trace of the kernel that gives the gradients, or of another part.
+
+    Four steps take a walk round its ring of tiles, and the decay takes two levels.
+    """
     kernels, program = PARTS[part]
-    every = 1 if part == "backwards" and member in PER_HEAD else 4
-    return [trace for name, trace in traces(member, width, tmem, every, matrix.result.fn) if name in kernels][program]
+    case = Case(member, width, length=4 * 64 - 9, every=4, decay=1.5, processors=1)
+    if part == "backwards" and member in PER_HEAD:  # Packed, so that it is one walk and not a relay.
+        case = case._replace(length=5 * 64, every=1, bounds=(0, 5 * 64))
+    if part == "legs":
+        case = case._replace(length=5 * 64)
+    return [trace for name, trace in traces(case, tmem, matrix.result.fn) if name in kernels][program]
 
 
 @cache
 def recorded(variant):
     program = Dependences(record(*variant))
-    assert program.find("copy_out") or variant[-1] == "backwards"
+    assert program.find("copy_out") or variant[-1] in ("backwards", "legs")
     return program
 
 

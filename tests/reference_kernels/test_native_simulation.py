@@ -34,6 +34,8 @@ CASES = [
     *(Case(member, 64, every=3, processors=2) for member in GATES if member != "gdn"),
     *(Case(member, 128, initial=False, dht=False, every=2) for member in ("ssd", "gla", "kda")),
     *(Case("gdn", 64, dtype, every=2, length=129, batch=2, heads=4, group=2) for dtype in RELATIVE_L2),
+    Case("gdn", 64, every=1, length=4 * 64 + 5, batch=2, heads=2, decay=0.001),
+    Case("gdn", 128, every=1, decay=0.001, initial=False, dht=False),
     Case("kda", every=2, length=129, batch=2, heads=2, group=2),
     *(Case(member, length=length) for member in ("gdn", "kda") for length in (5, 128)),
     *(Case(member, every=2, length=210, bounds=(3, 70, 70, 205), processors=2) for member in ("gdn", "kda")),
@@ -59,6 +61,8 @@ def check(case, tmem):
     assert ("walk_outputs" in recorder.kernels) == (case.dtype == torch.bfloat16)
     if GATES[case.member][0] < 2 and not case.bounds:
         assert recorder.kernels.count("reverse_heads") == case.batch * case.heads * -(-case.length // (64 * case.every))
+    is_relay = case.member == "gdn" and case.dtype == torch.bfloat16 and not case.bounds
+    assert ("walk_legs" in recorder.kernels) == (is_relay and case.length > 64 * case.every)
     kinds = {event.kind for trace in recorder.traces for event in trace}
     assert kinds & {"tcgen05", "wgmma"} == {"tcgen05" if tmem else "wgmma"}
     for trace in recorder.traces:
