@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kgen_guard.ops.builtin.recurrence import MEMBERS
-from kgen_guard.reference_kernels import gdn_backward
+from kgen_guard.reference_kernels import chunk_gated_delta_rule, gdn_backward
 from kgen_guard.reference_kernels.scripted import gdn_chunked
 
 Inputs = dict[str, Any]
@@ -127,14 +127,29 @@ EXTREMES: dict[str, Callable[[Inputs], Inputs]] = {
 @each_kernel
 @each_dtype
 @pytest.mark.parametrize("extreme", EXTREMES)
-def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str, request) -> None:
+def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str) -> None:
     x = draw((4, 200, 8, 128, 128), dtype)
     x |= EXTREMES[extreme](x)
-    if kernel is gold and dtype == torch.bfloat16 and extreme.startswith("one key"):
-        assert_accurate(kernel, x, magnified=3)  # The miss below must not grow.
-        why = "a chunk's 64 updates telescope and their roundings to bf16 do not: on an H200, up to 1.3e-2"
-        request.applymarker(pytest.mark.xfail(reason=why))
-    assert_accurate(kernel, x)
+    # A chunk's 64 updates telescope, and their roundings to bf16 do not. The next test compares that with a peer.
+    is_crowded = kernel is gold and dtype == torch.bfloat16 and extreme.startswith("one key")
+    assert_accurate(kernel, x, magnified=3 if is_crowded else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "native"])
+@pytest.mark.parametrize(("extreme", "peers_worst"), [("one key", 3.64e-2), ("one key, overwritten", 2.68e-2)])
+def test_parallel_keys_cost_at_most_a_quarter_more_accuracy_than_in_fla(backend, extreme, peers_worst) -> None:
+    """The peer's errors are those of fla 0.6.2 on an H200, on these inputs."""
+    if backend == "native" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a Hopper or Blackwell GPU")
+    x = draw((2, 200, 16, 128, 128), torch.bfloat16)
+    x |= EXTREMES[extreme](x) | {"initial_state": None, "dht": None}
+    truths = oracle(x)
+    leaves = {name: x[name].contiguous().requires_grad_() for name in ("q", "k", "v", "g", "beta")}
+    gradients = torch.autograd.grad(chunk_gated_delta_rule(**leaves, backend=backend)[0], [*leaves.values()], x["do"])
+    for name, got, want in zip(leaves, gradients, truths, strict=False):
+        if name != "g" or extreme == "one key":  # Where each token overwrites the last, dg is all but zero.
+            assert (got - want).norm() <= 1.25 * peers_worst * want.norm(), name
 
 
 @pytest.mark.gpu
