@@ -122,6 +122,6 @@ def test_a_stored_pytest_file_fails_until_the_kernel_is_repaired(cli, tmp_path):
 
 
 def test_scripted_models_keep_their_fingerprints():
-    """A fingerprint covers the bundled kernels' text, so even a reworded comment there would orphan stored runs."""
+    """Most cover the bundled kernels' text, so even a reworded comment there would orphan stored runs."""
     released = json.loads((STORED / "scripted_models.json").read_text())
     assert {name: resolve_model(*name.split()).fingerprint for name in released} == released

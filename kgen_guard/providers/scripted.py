@@ -3,6 +3,7 @@
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
 from kgen_guard.providers.base import Model, Reply, Request, digest
+from kgen_guard.providers.fixed_fingerprints import FIXED_FINGERPRINTS
 from kgen_guard.providers.recorded import RecordedModel
 from kgen_guard.reference_kernels.scripted import script
 
@@ -22,7 +23,10 @@ def scripted_model(op_name: str) -> RecordedModel:
     """Return the model `scripted`, which gives a buggy kernel and then a correct one."""
     if (sources := script(op_name)) is None:
         raise UsageError(f"no scripted model knows {op_name}: set OPENAI_API_KEY or ANTHROPIC_API_KEY, or pass --model")
-    return RecordedModel("scripted", [_reply(source) for source in sources], scripted=True)
+    model = RecordedModel("scripted", [_reply(source) for source in sources], scripted=True)
+    if op_name in FIXED_FINGERPRINTS:
+        model.fingerprint = FIXED_FINGERPRINTS[op_name][model.name]
+    return model
 
 
 class ProfileModel(Model):
@@ -41,6 +45,8 @@ class ProfileModel(Model):
         self._samples = [sample.split() for sample in PROFILES[profile]]
         self.name = f"scripted:{profile}"
         self.fingerprint = digest(buggy, right, *PROFILES[profile])
+        if op_name in FIXED_FINGERPRINTS:
+            self.fingerprint = FIXED_FINGERPRINTS[op_name][self.name]
 
     def answer(self, request: Request) -> Reply:
         rounds = self._samples[(request.sample - 1) % len(self._samples)]
