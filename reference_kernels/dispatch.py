@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kgen_guard.reference_kernels.choice import choose_backend
 from kgen_guard.reference_kernels.plans import Tensors, planned
-from kgen_guard.reference_kernels.recurrence import members, passes
+from kgen_guard.reference_kernels.recurrence import members, operands, passes
 from kgen_guard.reference_kernels.recurrence.binaries import reusing_binaries
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
@@ -50,8 +50,8 @@ def empty_saved(
     q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, backend: str
 ) -> Tensor:
     """Return an empty tensor like the last result of `forward`."""
-    native = _native_for(q, v, g, b, cu_seqlens, backend)
-    return passes.empty_saved(_wide(q) if _must_widen(q) else q, v, g, b, cu_seqlens, native)
+    work = operands.work_dtype(_wide(q) if _must_widen(q) else q, b)
+    return passes.empty_saved(work, q, v, g, b, cu_seqlens, _native_for(q, v, g, b, cu_seqlens, backend))
 
 
 def forward(

@@ -23,7 +23,7 @@ from kgen_guard.reference_kernels.native.sums import SUMS, gate_gradients
 from kgen_guard.reference_kernels.native.units import in_units
 from kgen_guard.reference_kernels.native.walks import walk_both_ways, walk_outputs
 from kgen_guard.reference_kernels.recurrence.binaries import allocate, bind_context, launch
-from kgen_guard.reference_kernels.recurrence.operands import Operands, variation, width_of
+from kgen_guard.reference_kernels.recurrence.operands import Operands, count_cells, variation, width_of
 from kgen_guard.reference_kernels.recurrence.passes import (
     Decayed,
     Gradients,
@@ -91,7 +91,7 @@ class NativeKernels:
             return 0
         streams, chunks, processors = v.shape[0] * v.shape[2], -(-v.shape[1] // CHUNK.value), capacity(q.device)[0]
         if self.every:
-            slots = streams * -(-chunks // self.every) if chunks > self.every else 0
+            slots = count_cells(v, None, self.every) if chunks > self.every else 0
         else:
             slots = processors if _RELAY_PROCESSORS * streams <= processors and chunks >= _RELAY_CHUNKS else 0
         return 2 * slots * width_of(max(q.shape[3], v.shape[3])) ** 2
@@ -153,7 +153,7 @@ class NativeKernels:
             x, do, dfinal, units = in_units(x, do, dfinal)
         relay = self._relay(x, parts)
         every = relay.every
-        segments = self._slots(x, every)
+        segments = count_cells(x.v, x.bounds, every)
         is_cut = every * size < x.length
         ends = allocate((segments, width, width), torch.float32, do.device) if is_cut else parts[2]
         states, updates = x.per_cell((width, width)), x.v if x.b is None else x.like(x.v)
@@ -239,13 +239,6 @@ class NativeKernels:
         else:
             every = self.every or packed_segment_length(x.cells, processors)
         return Relay(parts[2], 1, min(every, chunks), parts[2])
-
-    def _slots(self, x: Operands, every: int) -> int:
-        """Return the slots for segments of `every` chunks, times the heads."""
-        span: int = every * CHUNK.value
-        if x.bounds is None:
-            return x.sequences * -(-x.length // span) * x.heads
-        return (x.length // span + x.sequences) * x.heads
 
 
 def _hand_over(x: Operands, relay: Relay, states: Tensor, backwards: bool) -> None:

@@ -82,7 +82,7 @@ def operands(
         key_size**-0.5 if scale is None else float(scale),
         None if cu_seqlens is None else padded(cu_seqlens, cu_seqlens.dtype),
         length, batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, heads // q.shape[2], K, V,
-        decay, delta, _cells(v, cu_seqlens),
+        decay, delta, count_cells(v, cu_seqlens),
     )  # fmt: skip
 
 
@@ -104,18 +104,19 @@ def has_short_keys(q: Tensor, b: Tensor | None) -> bool:
     return b is not None and q.shape[3] < (64 if b.ndim == 4 else 33)
 
 
-def _cells(v: Tensor, cu_seqlens: Tensor | None) -> int:
+def count_cells(v: Tensor, cu_seqlens: Tensor | None, chunks: int = 1) -> int:
+    """Return the slots for pieces of so many chunks, times the heads. `locate_sequence` numbers the slots."""
     batch, length, heads, _ = v.shape
-    size: int = CHUNK.value
+    span: int = chunks * CHUNK.value
     if cu_seqlens is None:
-        return batch * ((length + size - 1) // size) * heads
-    return (length // size + cu_seqlens.shape[0] - 1) * heads
+        return batch * ((length + span - 1) // span) * heads
+    return (length // span + cu_seqlens.shape[0] - 1) * heads
 
 
 def saved_in(work: torch.dtype, v: Tensor, b: Tensor | None, cu_seqlens: Tensor | None, floats: int) -> Tensor:
     """Allocate what the forward pass leaves to the backward: scores, inverse, vectors, and so many more floats."""
     each = (1 if b is None else 2) * CHUNK.value**2 + VECTORS.value * 4 // work.itemsize
-    return allocate((_cells(v, cu_seqlens) * each + floats * 4 // work.itemsize,), work, v.device)
+    return allocate((count_cells(v, cu_seqlens) * each + floats * 4 // work.itemsize,), work, v.device)
 
 
 def parts_of(saved: Tensor, x: Operands) -> tuple[Tensor, Tensor | None, Tensor]:

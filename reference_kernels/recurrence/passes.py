@@ -74,10 +74,10 @@ class Native(Protocol):
 
 
 def empty_saved(
-    q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None, native: Native | None
-) -> Tensor:
-    """Return an empty tensor like the last result of `forward`."""
-    work = work_dtype(q, b)
+    work: torch.dtype, q: Tensor, v: Tensor, g: Tensor | None, b: Tensor | None, cu_seqlens: Tensor | None,
+    native: Native | None,
+) -> Tensor:  # fmt: skip
+    """Return an empty tensor like the last result of a `forward` that works in that dtype."""
     floats = native.saved_floats(q, v, g, b, cu_seqlens is not None) if native and work != torch.float32 else 0
     return saved_in(work, v, b, cu_seqlens, floats)
 
@@ -94,7 +94,7 @@ def forward(
     if work_dtype(q, b) == torch.float32:
         native = None
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, native=native is not None)
-    saved = empty_saved(q, v, g, b, cu_seqlens, native)
+    saved = empty_saved(x.q.dtype, q, v, g, b, cu_seqlens, native)
     o, final, parts = x.like(x.v), x.empty_states() if want_final else None, parts_of(saved, x)
     with torch.cuda.device_of(q):
         decayed = (native.prepare if native else prepare)(x, parts, False)
@@ -113,8 +113,7 @@ def backward(
     """Return gradients in their inputs' shapes and dtypes. Without `saved`, that much of the forward is repeated."""
     x = operands(q, k, v, g, b, w, scale, initial_state, cu_seqlens, do, dht, native=native is not None)
     saved = saved if saved is not None and saved.dtype == x.q.dtype else None
-    floats = native.saved_floats(q, v, g, b, cu_seqlens is not None) if native else 0
-    parts = parts_of(saved_in(x.q.dtype, v, b, cu_seqlens, floats) if saved is None else saved, x)
+    parts = parts_of(empty_saved(x.q.dtype, q, v, g, b, cu_seqlens, native) if saved is None else saved, x)
     dq, dk, dv = x.like(x.q), x.like(x.k), x.like(x.v)
     dg, db, dw = [None if t is None else x.like(t) for t in (x.g, x.b, x.w)]
     wide = Gradients(dq, dk, dv, dg, db, dw, None if x.initial is None else x.empty_states())
