@@ -5,9 +5,12 @@ import builtins
 import keyword
 import re
 import textwrap
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
+_PARSING = threading.Lock()
+"""In Python 3.11 and early 3.12, two threads in `ast.parse` at once can raise SystemError."""
 _OPENS = (
     r"(?:<(?:think|thinking|reasoning|seed:think)>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>)"
 )
@@ -102,7 +105,7 @@ def _without_prose(text: str) -> Iterator[str]:
 
 def _parse(code: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings():
+        with _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
