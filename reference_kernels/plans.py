@@ -56,25 +56,25 @@ class _Launch(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class _Plan:
     device: torch.device
-    results: list[tuple[torch.Size, torch.dtype] | None]
-    workspace_bytes: int
+    buffers: list[tuple[tuple[int, ...], torch.dtype] | None]
+    """The shape and dtype of each result, and last of the workspace, if there is one."""
     launches: list[_Launch]
 
     def replay(self, input_addresses: list[int]) -> Tensors:
         device = self.device
-        results = [None if one is None else torch.empty(one[0], dtype=one[1], device=device) for one in self.results]
-        workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=device)
-        addresses = (*input_addresses, *_addresses(results), workspace.data_ptr())
-        with torch.cuda.device_of(workspace):
-            bind_context(device)
-            for call in _bound(self, _current_stream(device), addresses):
-                call()
-        return results
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.replay(input_addresses)
+        buffers = [None if one is None else torch.empty(one[0], dtype=one[1], device=device) for one in self.buffers]
+        for call in _bound(self, _current_stream(device), *input_addresses, *_addresses(buffers)):
+            call()
+        return buffers[:-1]
 
 
 @lru_cache(_MOST_BINDINGS)
-def _bound(plan: _Plan, stream: int, addresses: tuple[int, ...]) -> list[Callable[[], None]]:
+def _bound(plan: _Plan, stream: int, *addresses: int) -> list[Callable[[], None]]:
     """Return the plan's launches for tensors at those addresses."""
+    bind_context(plan.device)
     calls = []
     for binary, programs, template, pointers in plan.launches:
         arguments = template.copy()
@@ -166,8 +166,8 @@ def _plan_of(recording: Recording, inputs: Tensors, results: Tensors) -> _Plan |
             pointers.append(_Pointer(position, index, start + address - home.data_ptr(), descriptor))
             template[position] = None
         launches.append(_Launch(binary, programs, template, pointers))
-    kinds = [None if x is None else (x.shape, x.dtype) for x in results]
-    return _Plan(recording.device, kinds, workspace_bytes, launches)
+    kinds = [None if x is None else (tuple(x.shape), x.dtype) for x in results]
+    return _Plan(recording.device, [*kinds, ((workspace_bytes,), torch.uint8) if workspace_bytes else None], launches)
 
 
 def _addresses(tensors: Tensors) -> list[int]:
