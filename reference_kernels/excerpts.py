@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from kgen_guard.core.parsing import parse_python
+
 _PACKAGE = "kgen_guard.reference_kernels."
 _FUTURE = "from __future__ import annotations\n"
 
@@ -35,7 +37,7 @@ def _whole(path: Path) -> tuple[str, ast.Module]:
     """The file and the gold modules that it imports, as one text, with its syntax tree."""
     first, *others = _kept_apart(_joined(path, set()))
     text = "\n\n".join([first, *(other.replace(f"{_FUTURE}\n", "") for other in others)])
-    return text, ast.parse(text)
+    return text, parse_python(text)
 
 
 @cache
@@ -47,7 +49,7 @@ def _kept_apart(modules: Iterator[str]) -> Iterator[str]:
     """Renames a module's private function if an earlier module has one of that name, which it would replace."""
     taken: set[str] = set()
     for text in modules:
-        for node in ast.parse(text).body:
+        for node in parse_python(text).body:
             if isinstance(node, ast.FunctionDef) and (name := node.name).startswith("_"):
                 while name in taken:
                     name += "_"
@@ -60,7 +62,7 @@ def _joined(path: Path, seen: set[str]) -> Iterator[str]:
     """The text of each gold module that the file imports names from, and then its own without those imports."""
     text = path.read_text(encoding="utf-8")
     lines = text.splitlines(keepends=True)
-    for node in ast.parse(text).body:
+    for node in parse_python(text).body:
         if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(_PACKAGE):
             for line in range(node.lineno - 1, node.end_lineno or 0):
                 lines[line] = ""

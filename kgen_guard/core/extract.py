@@ -5,12 +5,11 @@ import builtins
 import keyword
 import re
 import textwrap
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-_PARSING = threading.Lock()
-"""In Python 3.11 and early 3.12, two threads in `ast.parse` at once can raise SystemError."""
+from kgen_guard.core.parsing import parse_python
+
 _OPENS = (
     r"(?:<(?:think|thinking|reasoning|seed:think)>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>)"
 )
@@ -105,9 +104,9 @@ def _without_prose(text: str) -> Iterator[str]:
 
 def _parse(code: str) -> ast.Module | None:
     try:
-        with _PARSING, warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(code)
+            return parse_python(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

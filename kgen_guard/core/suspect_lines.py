@@ -3,6 +3,7 @@
 import ast
 import warnings
 
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.core.records import Kind
 
 _CALLS: dict[Kind, dict[str, tuple[str, ...]]] = {
@@ -25,7 +26,7 @@ def suspect_lines(kind: Kind, source: str) -> list[int]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+            tree = parse_python(source)
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         return sorted({call.lineno for call in calls if _is_suspect(call, _CALLS[kind])})
     except (SyntaxError, ValueError, RecursionError, MemoryError):

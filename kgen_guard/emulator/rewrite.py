@@ -8,6 +8,8 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from kgen_guard.core.parsing import parse_python
+
 
 def _hook(name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("__tl", ast.Load()), name, ast.Load()), list(args), [])
@@ -50,7 +52,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        current = ast.parse(ast.unparse(node.target), mode="eval").body
+        current = parse_python(ast.unparse(node.target), mode="eval").body
         for part in ast.walk(current):
             ast.copy_location(part, node)
         assignment = ast.Assign([node.target], ast.BinOp(current, node.op, node.value))
@@ -88,7 +90,7 @@ class _Rewriter(ast.NodeTransformer):
 
 def rewrite(kernel: Any, bindings: object) -> Callable[..., Any]:
     """Return the Python function that emulates the `@triton.jit` function `kernel`."""
-    tree = ast.parse(kernel.src)
+    tree = parse_python(kernel.src)
     decorators = next(at for at, line in enumerate(kernel.raw_src) if line.lstrip().startswith("def "))
     ast.increment_lineno(tree, kernel.fn.__code__.co_firstlineno + decorators - 1)
     tree = ast.fix_missing_locations(_Rewriter().visit(tree))

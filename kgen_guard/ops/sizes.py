@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.ops.signature import Sizes
 
 FLOOR = 4
@@ -33,7 +34,7 @@ def evaluate(expression: str, values: Mapping[str, Any]) -> Any:
 
 def names_in(expression: str) -> set[str]:
     """Return the variables that an expression reads. Raises SyntaxError if it is not one."""
-    nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
+    nodes = ast.walk(parse_python(expression.strip(), mode="eval"))
     return {node.id for node in nodes if isinstance(node, ast.Name)} - set(_FUNCTIONS)
 
 

@@ -8,7 +8,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import triton
@@ -19,6 +19,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from kgen_guard.core.chips import Chip
+from kgen_guard.core.parsing import one_at_a_time
 
 COMPILER_THREADS = "kgen-guard-compiler"
 LANGUAGE_LOCK = threading.RLock()
@@ -38,15 +39,8 @@ def compile_pool() -> ThreadPoolExecutor:
 
 @cache
 def _parse_one_at_a_time() -> None:
-    """Put a lock round `ast.parse`. In Python 3.11 and early 3.12, two threads in it at once can raise SystemError."""
-    parse, lock = ast.parse, threading.RLock()
-
-    @wraps(parse)
-    def locked(*args: Any, **kwargs: Any) -> Any:
-        with lock:
-            return parse(*args, **kwargs)
-
-    ast.parse = locked
+    """Put the lock round `ast.parse` itself, which Triton calls on the thread that compiles."""
+    ast.parse = one_at_a_time(ast.parse)  # noqa: TID251
 
 
 def gpu_target(chip: Chip) -> Any:

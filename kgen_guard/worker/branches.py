@@ -5,6 +5,7 @@ import re
 from types import CodeType
 from typing import Any
 
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.sandbox.protocol import MAX_BRANCHES, Branch
 
 _RECORD = "_kgen_guard_branch"
@@ -23,7 +24,7 @@ class BranchLog:
         """Compile a module whose conditions report to this log, when it runs in `namespace`. No line moves."""
         namespace[_RECORD] = self._record
         try:
-            tree = ast.fix_missing_locations(_Instrument().visit(ast.parse(text, path)))
+            tree = ast.fix_missing_locations(_Instrument().visit(parse_python(text, path)))
             return compile(tree, path, "exec", dont_inherit=True)
         except RecursionError:  # Python compiles longer expressions from text than from a tree.
             return compile(text, path, "exec", dont_inherit=True)

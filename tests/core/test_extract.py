@@ -1,7 +1,3 @@
-import ast
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,20 +100,3 @@ def test_nothing_breaks_out_of_a_fence(text):
     block, *after = MarkdownIt().parse(fenced(text, "python") + "\nafter")
     assert block.content.rstrip() == text.rstrip()
     assert [token.content for token in after if token.content] == ["after"]
-
-
-def test_threads_parse_replies_one_at_a_time(monkeypatch):
-    """In Python 3.11, two threads in `ast.parse` at once can raise SystemError. `compare` reads replies in threads."""
-    parse, inside, crowds = ast.parse, [], []
-
-    def slow_parse(code):
-        inside.append(code)
-        time.sleep(0.005)
-        crowds.append(len(inside))
-        inside.pop()
-        return parse(code)
-
-    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as threads:
-        patch.setattr(ast, "parse", slow_parse)
-        found = set(threads.map(extract_code, [fenced(IMPORTS + KERNEL + ENTRY, "python")] * 8, [["softmax"]] * 8))
-    assert found == {IMPORTS + KERNEL + ENTRY} and max(crowds) == 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise, permutations
 from typing import NamedTuple
 
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.verifier.thresholds.flow import Flow, Origin, called, element
 
 _DEEPEST, _MOST_SOLUTIONS = 8, 8
@@ -65,7 +66,7 @@ def read_thresholds(sources: Mapping[str, str]) -> Thresholds:
         if name.endswith(".py"):
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                modules.append(ast.parse(text))
+                modules.append(parse_python(text))
         if "__global__" in text:
             _read_cuda(text, found)
     flow = Flow(modules)

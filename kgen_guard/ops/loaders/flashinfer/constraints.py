@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.ops.loaders.flashinfer.files import Definition
 from kgen_guard.ops.sizes import SizeSpace, names_in
 
@@ -61,7 +62,7 @@ def read_constraints(definition: Definition) -> Constraints:
 
 def _parse(text: str, where: str) -> ast.expr:
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        return parse_python(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError):
         raise UsageError(f"{where}: {text!r} is not a Python expression") from None
 

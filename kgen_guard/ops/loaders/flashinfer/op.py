@@ -15,6 +15,7 @@ from kgen_guard.core import plugins
 from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.core.problem_code import ProblemStopped
 from kgen_guard.ops.base import Case
 from kgen_guard.ops.loaders.description import Description, Workload, constrain
@@ -217,7 +218,7 @@ def _small_integers(spec: TensorSpec) -> Callable[[Sizes, torch.Generator], torc
 
 def _run_reference(definition: Definition) -> dict[str, Any]:
     """Run the reference's code. Its `no_grad` is dropped, since gradients tell which elements it never reads."""
-    tree = ast.parse(definition.reference, _REFERENCE)
+    tree = parse_python(definition.reference, _REFERENCE)
     for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
         function.decorator_list = [each for each in function.decorator_list if ast.unparse(each) != "torch.no_grad()"]
     namespace: dict[str, Any] = {"__name__": "reference"}
@@ -236,7 +237,9 @@ def _arguments(run: Callable[..., Any], definition: Definition) -> list[str]:
 
 def _results(definition: Definition) -> list[str]:
     """Return the outputs in the order of `run`'s last line if that names them all, for the same reason."""
-    functions = (node for node in ast.parse(definition.reference, _REFERENCE).body if isinstance(node, ast.FunctionDef))
+    functions = (
+        node for node in parse_python(definition.reference, _REFERENCE).body if isinstance(node, ast.FunctionDef)
+    )
     last = next((function.body[-1] for function in functions if function.name == "run"), None)
     returned = last.value.elts if isinstance(last, ast.Return) and isinstance(last.value, ast.Tuple) else []
     named = [ast.unparse(each).partition(".")[0] for each in returned]

@@ -16,6 +16,7 @@ from kgen_guard.core import plugins
 from kgen_guard.core.contract import Contract
 from kgen_guard.core.errors import UsageError
 from kgen_guard.core.extract import fenced
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.core.problem_code import ProblemStopped
 from kgen_guard.core.records import Probe
 from kgen_guard.core.text import one_line
@@ -172,7 +173,7 @@ class _Loader:
 
 def _checks_properties(source: str) -> bool:
     """Return whether the task has a check of its own that never compares with the reference, as for eigenvectors."""
-    tree = ast.parse(source)
+    tree = parse_python(source)
     has_check = any(isinstance(node, ast.FunctionDef) and node.name == "check_implementation" for node in tree.body)
     return has_check and not any(isinstance(node, ast.Name) and node.id == "ref_kernel" for node in ast.walk(tree))
 

@@ -6,13 +6,15 @@ import symtable
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kgen_guard.core.parsing import parse_python
+
 _MAKERS = ("get_inputs", "get_init_inputs")
 _ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Pow, ast.LShift, ast.Constant)
 
 
 class Program:
     def __init__(self, source: str, filename: str) -> None:
-        tree = ast.parse(source, filename)
+        tree = parse_python(source, filename)
         self.constants: dict[str, int] = {}
         """Positive module-level integers, by name. An element of a tuple is named like `shape[0]`."""
         spots: dict[str, ast.expr] = {}

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.parsing import parse_python
 from kgen_guard.core.text import one_line
 
 _MOST_SHAPES = 64
@@ -15,7 +16,7 @@ def parse_shapes(text: str, constants: dict[str, int]) -> list[dict[str, int]]:
     The file is not run. Raises UsageError if it is not such a list.
     """
     try:
-        (listed,) = _values_of_shapes(ast.parse(text))
+        (listed,) = _values_of_shapes(parse_python(text))
         shapes = [dict(shape) for shape in ast.literal_eval(listed)]
     except (SyntaxError, ValueError, TypeError):
         raise UsageError("it does not set SHAPES, once, to a literal list of dicts") from None
