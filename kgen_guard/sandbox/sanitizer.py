@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def run(tool: str, source: str, load: Load, call: Invocation, seconds: float) ->
         log = _output_of(tool, scratch, seconds)
     finally:
         remove_folder(scratch)
-    incidents = list(parse(log, [name for tree in load.trees for name in tree.files]))
+    incidents = list(parse(log, source, {name: text for tree in load.trees for name, text in tree.files.items()}))
     if not incidents and (FINISHED not in log or "SUMMARY" not in log or "not supported" in log):
         raise VerifierError(f"compute-sanitizer's {tool} did not finish: {one_line(log[-300:])}")
     return incidents
@@ -66,7 +66,7 @@ def _output_of(tool: str, scratch: Path, seconds: float) -> str:
         return log.read(MAX_OUTPUT_BYTES).decode(errors="replace")
 
 
-def parse(log: str, files: Sequence[str] = ()) -> Iterator[Incident]:
+def parse(log: str, source: str, files: Mapping[str, str]) -> Iterator[Incident]:
     """Yield one incident for each kind of fault and place in the tool's output. `files` are the candidate's others."""
     ours = "\n".join(line.removeprefix(_PREFIX).strip() for line in log.splitlines() if line.startswith(_PREFIX))
     seen = set()
@@ -79,9 +79,20 @@ def parse(log: str, files: Sequence[str] = ()) -> Iterator[Incident]:
         named = [name for name in files if path.endswith(f"/{name}") or f"/{name}".endswith(path)]
         file = named[0] if len(named) == 1 else None
         line = int(place.group(3)) if file or path.endswith("/candidate.py") else None
+        if line and _is_warp_dispatch(fault.group(), place.group(1), files[file] if file else source, line):
+            continue
         if "Race" in fault.group():
             message = f"compute-sanitizer finds a race on shared memory in {place.group(1)}"
             yield Incident(kind="nondeterministic", message=message, line=line, file=file)
         else:
             message = f"compute-sanitizer finds an {fault.group().lower().replace('__', '')} in {place.group(1)}"
             yield Incident(kind="out_of_bounds", message=message, line=line, file=file)
+
+
+def _is_warp_dispatch(fault: str, kernel: str, source: str, line: int) -> bool:
+    """Return whether a race is in the code by which Triton starts the warps of a warp-specialised kernel.
+
+    That code is sound, but compute-sanitizer 2025.3 misreads its barriers. Only its reads have the kernel's `def` line.
+    """
+    lines = source.split("\n")
+    return fault.endswith("between Read access") and line <= len(lines) and f"def {kernel}(" in lines[line - 1]

@@ -11,6 +11,38 @@ from support.kernels import all_but
 
 ONLY = {"sanitize": True, "waive": all_but("RES-01")}
 UNUSED_READ = gold("gelu", "tl.load(x_ptr + at, mask=at < count)", "tl.load(x_ptr + at)")
+SPECIALISED = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+ROW = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def write(tile, ready):
+    tile.store(gl.arange(0, 128, ROW).to(gl.int64))
+    mbarrier.arrive(ready)
+
+
+@gluon.jit
+def read(out_ptr, tile, ready):
+    mbarrier.wait(ready, 0)
+    gl.store(out_ptr + gl.arange(0, 128, ROW), tile.load(ROW))
+
+
+@gluon.jit
+def hand_over(out_ptr):
+    tile = gl.allocate_shared_memory(gl.int64, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(ready, count=1)
+    gl.warp_specialize([(write, (tile, ready)), (read, (out_ptr, tile, ready))], [4], [24])
+
+
+def relu(x, relu=relu):
+    hand_over[(32,)](x.new_empty(128, dtype=torch.int64), num_warps=4)
+    return relu(x)
+"""
 needs_the_tool = pytest.mark.skipif(sanitizer.program() is None, reason="needs compute-sanitizer")
 
 
@@ -42,6 +74,30 @@ def test_a_correct_kernel_is_clean(op):
     assert len(report.gate("RES-01").notes) == len(sanitizer.TOOLS)
 
 
+@pytest.mark.gpu
+@needs_the_tool
+def test_a_correct_warp_specialised_kernel_is_clean():
+    if torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs a Hopper GPU or a later one")
+    report = verify(gold("relu") + SPECIALISED, "relu", device="cuda", **ONLY)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+@pytest.mark.parametrize("path", ["candidate.py", "kernels.py"])
+@pytest.mark.parametrize(
+    ("access", "text", "is_reported"),
+    [("Read", "def hand_over(", False), ("Read", "tile.load(", True), ("Write", "def hand_over(", True)],
+)
+def test_a_race_is_passed_over_only_in_tritons_dispatch_of_warps(path, access, text, is_reported):
+    line = SPECIALISED[: SPECIALISED.index(text)].count("\n") + 1
+    log = f"""\
+========= Error: Race reported between {access} access at hand_over+0x150 in {path}:{line}
+=========     and Write access at hand_over+0x680 in {path}:27 [48 hazards]
+"""
+    sources = (SPECIALISED, {}) if path == "candidate.py" else ("", {"package/kernels.py": SPECIALISED})
+    assert [incident.line for incident in sanitizer.parse(log, *sources)] == [line] * is_reported
+
+
 def test_the_tools_output_gives_one_incident_for_each_place():
     block = """\
 ========= Invalid __global__ read of size 16 bytes
@@ -50,7 +106,7 @@ def test_the_tools_output_gives_one_incident_for_each_place():
 =========
 """
     log = "".join(block.format(line=line, thread=at) for at, line in enumerate((17, 17, 18)))
-    incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}"))
+    incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}", "", {}))
     assert [(incident.kind, incident.line) for incident in incidents] == [("out_of_bounds", 17), ("out_of_bounds", 18)]
     assert incidents[0].message.endswith("an invalid global read of size 16 bytes in map_kernel")
 
