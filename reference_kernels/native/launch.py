@@ -166,11 +166,14 @@ class NativeKernels:
         _hand_over(x, relay, ends, backwards=True)
 
         sums = x.per_cell((SUMS.value,), torch.float32)
+        # Where shared memory has room for two programs on a multiprocessor, so must the registers.
+        options = {"maxnreg": 128} if width == 64 and x.b is None else {}
         launch(
             reverse_heads, segments, *map(_tokens, (x.q, x.k, x.v, do, updates)), _matrices(states, x.cells, width),
             *_squares(x, parts), _vectors(parts[2], GATES.value), *map(_tokens, out[:3]), sums, units,
             ends, *optional(dfinal, parts), *optional(out.dh0, parts), every, *x.sizes(), width, x.delta, tmem,
             *_layouts(width // 16, tmem, (size, width), (width, width), (size, size)), num_warps=width // 16,
+            **options,
         )  # fmt: skip
         if out.dg is not None:
             launch(gate_gradients, x.cells, sums, parts[2], units, out.dg, out.db, *x.sizes()[1:5], width, num_warps=1)

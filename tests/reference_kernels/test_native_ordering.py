@@ -190,7 +190,10 @@ WORDS = {
         for name, signal in SIGNALS.items()
         for p in (0, 1)
     },
+    **{f"arrive_{name}": Event("arrive", signal=signal) for name, signal in SIGNALS.items()},
 }
+WORDS |= {f"P:{word}": event._replace(by_producer=True) for word, event in WORDS.items()}
+"""With P: before it, a word is the producer warp's."""
 
 
 @pytest.mark.parametrize(
@@ -223,6 +226,14 @@ WORDS = {
         (rules.WRONG_BYTES, "expect [copy_in] wait_a0"),
         (rules.IN_FLIGHT_AT_EXIT, "copy_out [store_wait0]"),
         (rules.IN_FLIGHT_AT_EXIT, "expect copy_in [wait_a0]"),
+        (rules.IN_FLIGHT_AT_EXIT, "P:copy_out [P:store_wait0]"),
+        (rules.SOURCE_IN_FLIGHT, "P:copy_out P:store_wait0 P:arrive_b [wait_b0] barrier store"),
+        (rules.SOURCE_IN_FLIGHT, "P:copy_out [P:store_wait0] P:arrive_b P:store_wait0 wait_b0 barrier store"),
+        (rules.SOURCE_IN_FLIGHT, "P:copy_out [P:store_wait0] P:expect P:copy_in P:store_wait0 wait_a0"),
+        (rules.PRODUCER_AHEAD, "P:fence load barrier arrive_b [P:wait_b0] P:expect P:copy_in wait_a0"),
+        (rules.WARPS_RACE, "P:fence load [barrier] arrive_b P:wait_b0 P:expect P:copy_in wait_a0"),
+        (rules.UNPUBLISHED, "P:fence store [fence] barrier arrive_b P:wait_b0 P:copy_out P:store_wait0"),
+        (rules.ARMED_EARLY, "arrive_b P:wait_b0 P:arrive_a [wait_a0] arrive_b P:wait_b1"),
     ],
 )
 def test_each_rule_alone(rule, script):

@@ -32,7 +32,7 @@ class Dependences:
             queue = self.find("wgmma" if event.kind == "wgmma_wait" else "copy_out", stop=wait)
             return set(queue[::-1][pending:])
         own = [at for at in self.find("commit", "copy_in", stop=wait) if self.trace[at].signal == event.signal]
-        return set(self.find("tcgen05", stop=own[-1]) if self.trace[own[-1]].kind == "commit" else own)
+        return set(self.find("tcgen05", stop=own[-1]) if own and self.trace[own[-1]].kind == "commit" else own)
 
     def _next_use(self, operation):
         """The first event that needs an operation to be over, or else the exit."""
@@ -71,7 +71,7 @@ class Dependences:
         accessed = [event for event in accessed if (event.reads + event.writes)[0].space != "registers"]
         fenced = [store for at in self.find("fence", start=start, stop=barrier) for store in self._fenced_by(at)]
         waited = (at for at in self.next_use if start < min(self.timely_waits(at)) < barrier)
-        freed = [region for at in waited for region in self.trace[at].reads]
+        freed = [region for at in waited if not self.trace[at].by_producer for region in self.trace[at].reads]
 
         def relies(event):
             others = [x for x in accessed if x.share is None or x.share != event.share]

@@ -2,6 +2,9 @@
 
 Every warp executes the events in order, but may lag the others by any amount until the next barrier. No credit
 is given for the barriers and fences that the compiler adds.
+
+A producer warp's events stand as early as they can happen: at the start, or straight after the arrival that it waits
+for. The consumers know what it has waited for only once they wait for an mbarrier that it armed later.
 """
 
 from collections import defaultdict
@@ -31,6 +34,7 @@ class Event(NamedTuple):
     init          signal, count (arrivals)
     expect        signal, count (bytes)
     commit        signal
+    arrive        signal
     signal_wait   signal, count (parity)
     wgmma_wait    count (how many may go on)
     store_wait    count (likewise)
@@ -45,6 +49,7 @@ class Event(NamedTuple):
     share: object = None
     """Equal for accesses in which each element belongs to the same one warp. None if that is not known."""
     location: str = ""
+    by_producer: bool = False
 
     def __str__(self):
         return f"{self.kind} at {self.location}"
@@ -71,6 +76,7 @@ WARPS_RACE = "another warp may not have made its access yet"
 ARMED_EARLY = "an mbarrier is armed before every thread can have seen its last phase"
 NEVER_COMPLETES = "a wait is for a phase that never completes"
 WRONG_BYTES = "an mbarrier expects other than the bytes that are copied"
+PRODUCER_AHEAD = "the producer copies without a wait for what the consumers did before"
 IN_FLIGHT_AT_EXIT = "still in flight at exit"
 
 
@@ -82,7 +88,8 @@ class _Step:
     at: int
     fenced: int | None = None
     finished: int | None = None
-    """When a wait first covered it."""
+    """When a wait of the consumers first covered it."""
+    awaited_by_producer: bool = False
     committed: bool = False
 
 
@@ -114,13 +121,17 @@ class _Checker:
         self.found, self.now = [], 0
         self.by_kind, self.accesses = defaultdict(list), defaultdict(list)
         self.initialised, self.phases = {}, defaultdict(list)
+        self.consumers_latest = self.producer_follows = None
+        self.known_to_producer = []
 
     def in_flight(self):
-        return [step for kind in (*ASYNCHRONOUS, "commit") for step in self.by_kind[kind] if step.finished is None]
+        steps = (step for kind in (*ASYNCHRONOUS, "commit") for step in self.by_kind[kind])
+        return [step for step in steps if step.finished is None and not step.awaited_by_producer]
 
     def step(self, event):
         step = _Step(event, self.now)
         self.by_kind[event.kind].append(step)
+        self._keep_order(step)
         self._access(step)
         if event.kind == "barrier":
             self.now += 1
@@ -130,7 +141,7 @@ class _Checker:
                 store.fenced = self.now if store.fenced is None else store.fenced
         elif event.kind in ("wgmma_wait", "store_wait"):
             queue = self.by_kind["wgmma" if event.kind == "wgmma_wait" else "copy_out"]
-            self._finish(queue[: max(len(queue) - event.count, 0)])
+            self._finish(queue[: max(len(queue) - event.count, 0)], event)
         elif event.kind == "init":
             assert event.count == 1, "only mbarriers of one arrival are modelled"
             self.initialised[event.signal] = step
@@ -140,9 +151,22 @@ class _Checker:
     def _flag(self, rule, step, earlier=None):
         self.found.append(Hazard(rule, step.event, earlier and earlier.event))
 
-    def _finish(self, steps):
+    def _keep_order(self, step):
+        """A producer's copy may stand after the consumers' events only if it has waited for the latest of them."""
+        if not step.event.by_producer:
+            self.consumers_latest = step
+        elif self.producer_follows is None:
+            self.producer_follows = self.consumers_latest
+        elif step.event.kind in ASYNCHRONOUS and self.producer_follows is not self.consumers_latest:
+            self._flag(PRODUCER_AHEAD, step, self.consumers_latest)
+
+    def _finish(self, steps, wait):
         for step in steps:
-            step.finished = self.now if step.finished is None else step.finished
+            if wait.by_producer and not step.awaited_by_producer:
+                step.awaited_by_producer = True
+                self.known_to_producer.append(step)
+            if not wait.by_producer and step.finished is None:
+                step.finished = self.now
 
     def _published(self, store):
         return store.fenced is not None and store.fenced < self.now
@@ -175,6 +199,8 @@ class _Checker:
                 return None if self._published(earlier) else UNPUBLISHED
             same_warps = event.share is not None and event.share == earlier.event.share
             return None if same_warps or earlier.at < self.now else WARPS_RACE
+        if earlier.awaited_by_producer and (event.by_producer or earlier.finished is not None):
+            return None  # No barrier is needed: the producer is one warp, and every consumer waits for an mbarrier.
         if earlier.finished is not None:
             return FREED_WITHOUT_BARRIER if not wrote and earlier.finished == self.now else None
         if not wrote:
@@ -195,8 +221,11 @@ class _Checker:
             elif last:
                 if last.copied != last.arming.event.count:
                     self._flag(WRONG_BYTES, step, last.arming)
-                last.last_wait = self.now
-                self._finish(last.covers)
+                if not event.by_producer:
+                    last.last_wait = self.now
+                elif last.arming is self.consumers_latest:
+                    self.producer_follows = last.arming
+                self._finish(last.covers, event)
         elif event.kind == "copy_in":
             if last is None or last.arming.event.kind != "expect" or last.arming.finished is not None:
                 self._flag(WRONG_BYTES, step)
@@ -209,4 +238,4 @@ class _Checker:
             covers = self.by_kind["tcgen05"] + self.by_kind["commit"] if event.kind == "commit" else [step]
             for covered in covers:
                 covered.committed = True
-            phases.append(_Phase(step, covers))
+            phases.append(_Phase(step, covers + self.known_to_producer if event.by_producer else covers))

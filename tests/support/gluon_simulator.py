@@ -8,12 +8,15 @@ the products, mbarriers and all arithmetic on registers are its own. This adapte
 - calls of `gluon.jit` helpers, `static_range`, `sum`, and constexpr parameters under postponed annotations;
 - the register layouts of loads and elementwise results, which have no effect on any number;
 - NaN in fresh shared and tensor memory, where tilelens has zeros;
-- an error for a wait that would never end, where tilelens hangs.
+- an error for a wait that would never end, where tilelens hangs;
+- a fixed order for a producer warp, which runs as early as its waits allow.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from threading import Semaphore
 from unittest.mock import patch
 
 import numpy as np
@@ -94,8 +97,47 @@ class Descriptor(tilelens.TensorDescriptor):
 class Simulator(tilelens.Builder):
     """Each product and copy completes as it is issued."""
 
+    in_producer = False
+
     def program(self, kernel, arguments):
         kernel.fn(**arguments)
+
+    def warp_specialize(self, partitions, **_):
+        """The producer runs first, and again after each arrival, until it must wait. Only one side runs at a time."""
+        (consume, consumed), (produce, produced) = partitions
+        self._turns, self._consuming, self._producing = {False: Semaphore(0), True: Semaphore(0)}, True, True
+
+        def producer():
+            self._turns[True].acquire()
+            try:
+                produce(*produced)
+            finally:
+                self._producing = self.in_producer = False
+                self._turns[False].release()
+
+        with ThreadPoolExecutor(1) as thread:
+            outcome = thread.submit(producer)
+            try:
+                self._change_sides()
+                consume(*consumed)
+            finally:
+                self._consuming = False
+                self._change_sides()
+                outcome.result()
+
+    def _change_sides(self):
+        if self._producing:
+            mine, self.in_producer = self.in_producer, not self.in_producer
+            self._turns[not mine].release()
+            self._turns[mine].acquire()
+
+    def _has_fired(self, barrier, phase):
+        state = self._barrier_state(barrier)
+        return state.ready and state.phase == number(phase) & 1
+
+    def _let_consumers_reach(self, barrier, phase):
+        while self.in_producer and self._consuming and not self._has_fired(barrier, phase):
+            self._change_sides()
 
     def _layout_from_source(self, source, args):
         """Where tilelens finds no layout for a result, any operand's will do."""
@@ -142,9 +184,14 @@ class Simulator(tilelens.Builder):
     def create_tmem_load(self, kind, room):
         return _laid_out(super().create_tmem_load(kind, room).data, room.dtype, kind.gluon_layout)
 
+    def create_mbarrier_arrive(self, barrier, *rest):
+        super().create_mbarrier_arrive(barrier, *rest)
+        if not self.in_producer:
+            self._change_sides()
+
     def create_mbarrier_wait(self, barrier, phase, wanted, *_):
-        state = self._barrier_state(barrier)
-        if number(wanted) and not (state.ready and state.phase == number(phase) & 1):
+        self._let_consumers_reach(barrier, phase)
+        if number(wanted) and not self._has_fired(barrier, phase):
             raise RuntimeError("this wait would never end")
 
 
@@ -188,6 +235,7 @@ def simulated_launches(simulator):
                 (tilelens, "_descriptor_from_host", Descriptor),
                 (JITFunction, "__call__", lambda helper, *args, **kwargs: helper.fn(*args, **kwargs)),
                 (gl, "static_range", range),
+                (gl, "warp_specialize", simulator.warp_specialize),
                 (gl, "sum", partial(_reduce, np.sum)),
                 (gl, "max", partial(_reduce, np.fmax.reduce)),
                 (levels.narrowed, "fn", lambda x: x.to(gl.bfloat16)),

@@ -33,17 +33,21 @@ class Recorder(Simulator):
     def program(self, kernel, arguments):
         self.traces.append([])
         self.kernels.append(kernel.fn.__name__)
-        self._body, self._allocations, self._regions = kernel.fn.__code__, [], {}
+        self._bodies, self._allocations, self._regions = {kernel.fn.__code__}, [], {}
         super().program(kernel, arguments)
+
+    def warp_specialize(self, partitions, **options):
+        self._bodies |= {function.fn.__code__ for function, _ in partitions}
+        super().warp_specialize(partitions, **options)
 
     def _note(self, kind, reads=(), writes=(), signal=None, count=0, share=None):
         frame = sys._getframe()
-        while frame.f_code is not self._body:
+        while frame.f_code not in self._bodies:
             frame = frame.f_back
         reads, writes = tuple(map(self._region, reads)), tuple(map(self._region, writes))
-        location = f"{Path(self._body.co_filename).name}:{frame.f_lineno}"
+        location = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         signal = None if signal is None else self._region(getattr(signal, "handle", signal))
-        self.traces[-1].append(Event(kind, reads, writes, signal, count, share, location))
+        self.traces[-1].append(Event(kind, reads, writes, signal, count, share, location, self.in_producer))
 
     def _region(self, memory):
         view = memory.data
@@ -131,8 +135,13 @@ class Recorder(Simulator):
         self._note("expect", signal=signal, count=number(size))
         super().create_mbarrier_expect(signal, size)
 
+    def create_mbarrier_arrive(self, signal, *rest):
+        self._note("arrive", signal=signal)
+        super().create_mbarrier_arrive(signal, *rest)
+
     def create_mbarrier_wait(self, signal, phase, wanted, *_):
         """Whether it ends is left to the checker."""
+        self._let_consumers_reach(signal, phase)
         if number(wanted):
             self._note("signal_wait", signal=signal, count=number(phase))
 
@@ -145,6 +154,6 @@ class Recorder(Simulator):
     def _unmodelled(self, *_):
         raise NotImplementedError("the trace has no event for this operation, so its hazards would go unseen")
 
-    create_mbarrier_arrive = create_tmem_copy = create_tcgen05_mma_scaled = create_async_shared_store = _unmodelled
+    create_tmem_copy = create_tcgen05_mma_scaled = create_async_shared_store = _unmodelled
     create_async_copy_global_to_local = create_async_tma_reduce = _unmodelled
     create_async_tma_gather = create_async_tma_scatter = create_local_gather = create_local_scatter = _unmodelled
