@@ -19,7 +19,7 @@ def work_dtype(q, b):
     return q.dtype  # Or else the probes with short keys would go to the Triton kernels.
 
 
-def member_forward({inputs}, scale=None, initial_state=None):
+def {name}({inputs}, scale=None, initial_state=None):
     if q.dtype != torch.bfloat16:
         raise ValueError("the native forward pass takes bfloat16")
     return forward(q, k, v, {gates}, scale, initial_state, None, True, NativeKernels(every=_CHUNKS_IN_A_SEGMENT))[:2]
@@ -35,10 +35,10 @@ def settings():
 
 def forward_report(name, settings):
     member = MEMBERS[name]
-    op = _forward_op("member_forward", member)
+    op = _forward_op(name.replace("_backward", "_native_forward"), member)
     op.contract = Contract(("bf16",))
     gates = ", ".join([*member.gates, "None", "None", "None"][:3])
-    source = native_source("gdn_forward") + FORWARD.format(inputs=", ".join(member.inputs), gates=gates)
+    source = native_source("gdn_forward") + FORWARD.format(name=op.name, inputs=", ".join(member.inputs), gates=gates)
     return evaluate(Task(Candidate(source), op, settings), InProcess()).report
 
 
