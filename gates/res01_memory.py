@@ -111,8 +111,11 @@ def _sanitize(context: ProbeContext, probe: Probe) -> Iterator[Evidence]:
         yield Note(f"not sanitized: that needs {'a GPU' if context.settings.emulated else 'compute-sanitizer'}")
         return
     for tool in sanitizer.TOOLS:
-        incidents = context.client.sanitize(probe, context.case(probe), tool)
-        yield Note(f"compute-sanitizer's {tool} reports {len(incidents) or 'no'} faults")
+        incidents, unjudged = context.client.sanitize(probe, context.case(probe), tool)
+        for kernel in sorted(unjudged):
+            yield Note(f"racecheck's races in {kernel} are not counted: it also finds them in sound specialised warps")
+        if incidents or not unjudged:
+            yield Note(f"compute-sanitizer's {tool} reports {len(incidents) or 'no'} faults")
         if incidents:
             yield from (of_incident(incident, probe).model_copy(update={"gate": ""}) for incident in incidents)
             return

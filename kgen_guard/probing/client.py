@@ -22,8 +22,9 @@ from kgen_guard.probing.evidence import NotRun, ProbeFailed, Refused, finding
 from kgen_guard.probing.invocation import invocation_of, outputs_to_pass
 from kgen_guard.sandbox import protocol
 from kgen_guard.sandbox.arena import window_size
-from kgen_guard.sandbox.protocol import Failure, Incident, Observation, Request, Resources, TensorRef
+from kgen_guard.sandbox.protocol import Failure, Observation, Request, Resources, TensorRef
 from kgen_guard.sandbox.protocol import RunOptions as RunOptions
+from kgen_guard.sandbox.sanitizer import Sanitized
 from kgen_guard.sandbox.session import Session, WorkerLost
 from kgen_guard.toolchain.weights import Counterpart, Weight
 
@@ -222,7 +223,7 @@ class CandidateClient:
         self.session.submit(protocol.Prepare(replace(self._request(probe, case), weights={})))
         self._discard_reply()
 
-    def sanitize(self, probe: Probe, case: Case, tool: str) -> list[Incident]:
+    def sanitize(self, probe: Probe, case: Case, tool: str) -> Sanitized:
         try:
             return self.session.sanitize(tool, self._request(probe, case))
         except VerifierError as error:

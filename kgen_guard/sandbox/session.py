@@ -26,7 +26,6 @@ from kgen_guard.sandbox import arena, cache, fork_server, limits, machine, proto
 from kgen_guard.sandbox.gpu_window import GpuWindow
 from kgen_guard.sandbox.protocol import (
     Failure,
-    Incident,
     Invocation,
     Load,
     Observation,
@@ -128,7 +127,7 @@ class Session:
                 self._window, self._resend = GpuWindow(torch.device(self._load.device), window_bytes), send
         send()
 
-    def sanitize(self, tool: str, call: Invocation) -> list[Incident]:
+    def sanitize(self, tool: str, call: Invocation) -> sanitizer.Sanitized:
         """Run a call apart from the worker, under one of compute-sanitizer's tools."""
         self.stop()  # Its builds reach the cache that way.
         return sanitizer.run(tool, self._source, self._load, call, self._timeout * _SLOW_STEP)

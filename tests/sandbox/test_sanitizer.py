@@ -76,26 +76,37 @@ def test_a_correct_kernel_is_clean(op):
 
 @pytest.mark.gpu
 @needs_the_tool
-def test_a_correct_warp_specialised_kernel_is_clean():
-    if torch.cuda.get_device_capability()[0] < 9:
+def test_a_correct_warp_specialised_kernel_passes_with_a_note():
+    if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs a Hopper GPU or a later one")
     report = verify(gold("relu") + SPECIALISED, "relu", device="cuda", **ONLY)
-    assert (report.verdict, report.findings) == ("pass", [])
+    assert report.verdict == "pass", report.feedback()
+    assert any("hand_over are not counted" in note for note in report.gate("RES-01").notes)
 
 
-@pytest.mark.parametrize("path", ["candidate.py", "kernels.py"])
 @pytest.mark.parametrize(
-    ("access", "text", "is_reported"),
-    [("Read", "def hand_over(", False), ("Read", "tile.load(", True), ("Write", "def hand_over(", True)],
+    ("kernel", "path", "others", "counts"),
+    [
+        ("hand_over", "candidate.py", "", False),
+        ("hand_over", "standard.py", "", False),
+        ("outer", "kernels.py", "def outer(p):\n    candidate.hand_over(p)", False),
+        ("looped", "kernels.py", "def looped(n):\n    for _ in tl.range(n, warp_specialize=True): pass", False),
+        ("map_kernel", "candidate.py", "", True),
+        ("plain", "kernels.py", "def plain(p):\n    plain(p)  # gl.warp_specialize(...)", True),
+        ("hand_over", "cuda.cu", "this is not Python", True),
+    ],
 )
-def test_a_race_is_passed_over_only_in_tritons_dispatch_of_warps(path, access, text, is_reported):
-    line = SPECIALISED[: SPECIALISED.index(text)].count("\n") + 1
+def test_a_race_counts_unless_its_triton_kernel_specialises_warps(kernel, path, others, counts):
     log = f"""\
-========= Error: Race reported between {access} access at hand_over+0x150 in {path}:{line}
-=========     and Write access at hand_over+0x680 in {path}:27 [48 hazards]
+========= Error: Race reported between Read access at {kernel}+0x150 in {path}:2
+=========     and Write access at {kernel}+0x680 in {path}:27 [48 hazards]
+=========
+========= Invalid __shared__ read of size 16 bytes
+=========     at {kernel}+0x170 in {path}:2
 """
-    sources = (SPECIALISED, {}) if path == "candidate.py" else ("", {"package/kernels.py": SPECIALISED})
-    assert [incident.line for incident in sanitizer.parse(log, *sources)] == [line] * is_reported
+    incidents, unjudged = sanitizer.parse(log, gold("relu") + SPECIALISED, {"package/kernels.py": others})
+    assert [incident.kind for incident in incidents] == ["nondeterministic"] * counts + ["out_of_bounds"]
+    assert unjudged == (set() if counts else {kernel})
 
 
 def test_the_tools_output_gives_one_incident_for_each_place():
@@ -106,7 +117,7 @@ def test_the_tools_output_gives_one_incident_for_each_place():
 =========
 """
     log = "".join(block.format(line=line, thread=at) for at, line in enumerate((17, 17, 18)))
-    incidents = list(sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}", "", {}))
+    incidents = sanitizer.parse(f"========= COMPUTE-SANITIZER\nthe candidate prints\n{log}", "", {}).incidents
     assert [(incident.kind, incident.line) for incident in incidents] == [("out_of_bounds", 17), ("out_of_bounds", 18)]
     assert incidents[0].message.endswith("an invalid global read of size 16 bytes in map_kernel")
 
@@ -120,4 +131,4 @@ def test_the_call_runs_under_the_tool_in_a_process_of_its_own(tmp_path, monkeypa
     monkeypatch.setattr(sanitizer, "program", lambda: str(tool))
     source = gold("relu") + "\nimport os\nassert os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] == '1'\n"
     load = Load(("relu",), False, frozenset(), "cpu", "sm_90", "sm_90", 0, 60.0, "", False)
-    assert sanitizer.run("memcheck", source, load, Invocation({"x": torch.ones(4, 8)}), 300) == []
+    assert sanitizer.run("memcheck", source, load, Invocation({"x": torch.ones(4, 8)}), 300) == ([], set())
