@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
         if not torch.cuda.is_available():
             for item in needing_gpu:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would go through all that the tests have imported.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -97,7 +97,11 @@ class Descriptor(tilelens.TensorDescriptor):
 class Simulator(tilelens.Builder):
     """Each product and copy completes as it is issued."""
 
-    in_producer = False
+    def __init__(self):
+        super().__init__()
+        self.in_producer = False
+        # Outside Triton's debug mode these checks assert nothing, and they take a quarter of the time.
+        object.__setattr__(self.options, "sanitize_overflow", False)
 
     def program(self, kernel, arguments):
         kernel.fn(**arguments)
