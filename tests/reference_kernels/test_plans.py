@@ -1,5 +1,6 @@
 """A replayed launch plan does what the call that it recorded would do with the new tensors."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
@@ -162,3 +163,17 @@ def test_replays_graphs_and_compiled_calls_give_the_same_bits(member, name, back
     graph.replay()
     for results in (*(step(call) for _ in range(4)), captured, step(torch.compile(call, fullgraph=True))):
         torch.testing.assert_close(results, first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_thread_that_has_made_no_cuda_call_can_repeat_anothers_replay():
+    inputs = [x.cuda() for x in tensors_of(Case("gdn"))[:5]]
+
+    def output():
+        return gold.chunk_gated_delta_rule(*inputs)[0].cpu()
+
+    first, _ = output(), output()
+    hits = plans._bound.cache_info().hits
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(output).result(), first)
+    assert plans._bound.cache_info().hits == hits + 1
