@@ -5,10 +5,9 @@ import builtins
 import keyword
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 
-from kgen_guard.core.parsing import parse_python
+from kgen_guard.core.parsing import parse_or_none
 
 _OPENS = (
     r"(?:<(?:think|thinking|reasoning|seed:think)>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>)"
@@ -54,7 +53,7 @@ def extract_code(text: str, entry_names: Sequence[str]) -> str | None:
     """
     names = [entry_names] if isinstance(entry_names, str) else list(entry_names)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if _parse(text) and _DEFINITION.search(text):
+    if parse_or_none(text) and _DEFINITION.search(text):
         return text if text.endswith("\n") else text + "\n"
     answer = _THINKING_STARTS.split(_THINKING_ENDS.split(text)[-1])[0]
     blocks = list(_blocks(answer))
@@ -77,7 +76,7 @@ def _blocks(answer: str) -> Iterator[str]:
         # A fence inside a string is part of the code: read on until the block parses.
         for last in range(place, min(place + _MOST_TRIES, len(ends))):
             block = textwrap.dedent(answer[starts[place] : ends[last]]).strip("\n")
-            if _parse(block):
+            if parse_or_none(block):
                 yield block.rstrip() + "\n"
                 place = last
                 break
@@ -95,26 +94,17 @@ def _without_prose(text: str) -> Iterator[str]:
         lines = text[start.start() :].split("\n")
         prose = [number for number, line in enumerate(lines) if number and _PROSE.match(line)]
         # C++ in a string looks like prose too, so cut only where the code before the cut parses.
-        end = next((number for number in prose[:_MOST_FENCES] if _parse("\n".join(lines[:number]))), None)
+        end = next((number for number in prose[:_MOST_FENCES] if parse_or_none("\n".join(lines[:number]))), None)
         if end is None:
             end = 1 if prose[:1] == [1] else len(lines)
         yield "\n".join(lines[:end]).rstrip() + "\n"
         text = "\n".join(lines[end:])
 
 
-def _parse(code: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return parse_python(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def _defined(block: str) -> set[str]:
     """Return the names that a block defines or imports at its top level."""
     names = {function or variable for function, variable in _DEFINITION.findall(block)}
-    if tree := _parse(block):
+    if tree := parse_or_none(block):
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         names |= {(alias.asname or alias.name).split(".")[0] for node in imports for alias in node.names}
     return names
@@ -122,7 +112,7 @@ def _defined(block: str) -> set[str]:
 
 def _is_whole(block: str, name: str) -> bool:
     """Return whether the block parses and gives `name` a body, as a recap of the signature does not."""
-    tree = _parse(block)
+    tree = parse_or_none(block)
     return tree is not None and not any(
         isinstance(node, ast.FunctionDef | ast.ClassDef)
         and node.name == name
@@ -135,7 +125,7 @@ def _unbound(block: str) -> set[str]:
     """Return the names that a block reads and binds nowhere."""
     read: set[str] = set()
     bound = set(vars(builtins))
-    for node in ast.walk(_parse(block) or ast.Pass()):
+    for node in ast.walk(parse_or_none(block) or ast.Pass()):
         if isinstance(node, ast.Name):
             (read if isinstance(node.ctx, ast.Load) else bound).add(node.id)
         elif isinstance(node, ast.arg):
@@ -149,7 +139,7 @@ def _unbound(block: str) -> set[str]:
 
 def _with_what_it_needs(blocks: list[str], entry: int) -> str:
     """Join the entry's block with those that hold its imports, kernels and constants, in their order."""
-    offers = {place: _defined(block) for place, block in enumerate(blocks) if _parse(block)}
+    offers = {place: _defined(block) for place, block in enumerate(blocks) if parse_or_none(block)}
     nearest_first = sorted(offers, key=lambda place: (place > entry, abs(place - entry)))
     chosen = {entry}
     while True:

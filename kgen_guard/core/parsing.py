@@ -2,6 +2,7 @@
 
 import ast
 import threading
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import TypeVar, cast
@@ -23,3 +24,13 @@ def one_at_a_time(parser: _Parser) -> _Parser:
 
 parse_python = one_at_a_time(ast.parse)  # noqa: TID251
 """`ast.parse`, for all of this package."""
+
+
+def parse_or_none(source: str) -> ast.Module | None:
+    """Return the tree of untrusted text, or None if it does not parse. Python's warnings are dropped."""
+    try:
+        with _LOCK, warnings.catch_warnings():  # The filters belong to the process, so they need the lock too.
+            warnings.simplefilter("ignore")
+            return parse_python(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None

@@ -1,9 +1,8 @@
 """Finds the Triton calls that are known to cause a kind of fault, for findings that name no line themselves."""
 
 import ast
-import warnings
 
-from kgen_guard.core.parsing import parse_python
+from kgen_guard.core.parsing import parse_or_none
 from kgen_guard.core.records import Kind
 
 _CALLS: dict[Kind, dict[str, tuple[str, ...]]] = {
@@ -21,15 +20,12 @@ _UNSAFE_VALUES = ("'tf32'", "True", "tl.PropagateNan.NONE")
 
 def suspect_lines(kind: Kind, source: str) -> list[int]:
     """Return the lines of `source` that hold such a call."""
-    if kind not in _CALLS:
+    if kind not in _CALLS or (tree := parse_or_none(source)) is None:
         return []
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = parse_python(source)
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         return sorted({call.lineno for call in calls if _is_suspect(call, _CALLS[kind])})
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (ValueError, RecursionError, MemoryError):  # `ast.unparse` can fail on a tree that parsed.
         return []
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from kgen_guard.core.errors import VerifierError
-from kgen_guard.core.parsing import parse_python
+from kgen_guard.core.parsing import parse_or_none
 from kgen_guard.core.text import one_line
 from kgen_guard.sandbox import isolation
 from kgen_guard.sandbox.limits import MAX_OUTPUT_BYTES
@@ -107,11 +107,10 @@ def parse(log: str, source: str, files: Mapping[str, str]) -> Sanitized:
 def _specialises_warps(kernel: str, sources: Iterable[str]) -> bool:
     """Return whether a Triton kernel, or a function that it names, uses `warp_specialize` as a call or a keyword."""
     names: dict[str, set[str | None]] = defaultdict(set)
-    for source in sources:
-        with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            for function in ast.walk(parse_python(source)):
-                if isinstance(function, ast.FunctionDef):
-                    names[function.name].update(map(_name_of, ast.walk(function)))
+    for tree in filter(None, map(parse_or_none, sources)):
+        for function in ast.walk(tree):
+            if isinstance(function, ast.FunctionDef):
+                names[function.name].update(map(_name_of, ast.walk(function)))
     reached, pending = set(), [kernel]
     while pending:
         if (name := pending.pop()) not in reached:

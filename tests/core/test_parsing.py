@@ -3,6 +3,7 @@
 import ast
 import gc
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -36,7 +37,9 @@ def on_threads(pool, call):
     ids=["replies", "feedback"],
 )
 def test_the_threads_of_a_comparison_may_parse(call, expected):
+    filters = list(warnings.filters)
     assert on_threads(ThreadPoolExecutor(4), call) == [expected] * 24
+    assert warnings.filters == filters
 
 
 def test_triton_may_parse_on_the_threads_that_compile():

@@ -3,14 +3,13 @@
 import ast
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, pairwise, permutations
 from typing import NamedTuple
 
-from kgen_guard.core.parsing import parse_python
+from kgen_guard.core.parsing import parse_or_none
 from kgen_guard.verifier.thresholds.flow import Flow, Origin, called, element
 
 _DEEPEST, _MOST_SOLUTIONS = 8, 8
@@ -63,10 +62,8 @@ def read_thresholds(sources: Mapping[str, str]) -> Thresholds:
     """Return the thresholds in Python files, in the CUDA C++ that their strings hold, and in CUDA files."""
     found, modules = Thresholds(), []
     for name, text in sources.items():
-        if name.endswith(".py"):
-            with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                modules.append(parse_python(text))
+        if name.endswith(".py") and (module := parse_or_none(text)):
+            modules.append(module)
         if "__global__" in text:
             _read_cuda(text, found)
     flow = Flow(modules)
