@@ -12,6 +12,7 @@ from torch import Tensor
 from kgen_guard.ops.builtin.recurrence import MEMBERS
 from kgen_guard.reference_kernels import chunk_gated_delta_rule, gdn_backward
 from kgen_guard.reference_kernels.scripted import gdn_chunked
+from support.native_cases import skip_unless_native_gpu
 
 Inputs = dict[str, Any]
 Kernel = Callable[..., tuple[Tensor | None, ...]]
@@ -140,8 +141,8 @@ def test_extreme_gates_and_keys(kernel: Kernel, dtype: torch.dtype, extreme: str
 @pytest.mark.parametrize(("extreme", "peers_worst"), [("one key", 3.64e-2), ("one key, overwritten", 2.68e-2)])
 def test_parallel_keys_cost_at_most_a_quarter_more_accuracy_than_in_fla(backend, extreme, peers_worst) -> None:
     """The peer's errors are those of fla 0.6.2 on an H200, on these inputs."""
-    if backend == "native" and torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs a Hopper or Blackwell GPU")
+    if backend == "native":
+        skip_unless_native_gpu()
     x = draw((2, 200, 16, 128, 128), torch.bfloat16)
     x |= EXTREMES[extreme](x) | {"initial_state": None, "dht": None}
     truths = oracle(x)

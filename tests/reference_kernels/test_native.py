@@ -14,7 +14,7 @@ from kgen_guard.reference_kernels import first_use_check
 from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.recurrence import passes
 from kgen_guard.reference_kernels.variants import MEMBERS, Variant, variants_of
-from support.native_cases import GATES, RESULTS, Case
+from support.native_cases import GATES, RESULTS, Case, skip_unless_native_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +30,7 @@ each_kernel = pytest.mark.parametrize("variant", [GDN, HALF, KDA], ids=["gdn", "
 
 @pytest.fixture(autouse=True)
 def hopper_or_blackwell():
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs a Hopper or Blackwell GPU")
+    skip_unless_native_gpu()
 
 
 def draw(variant, length, batch=2, heads=3):

@@ -1,15 +1,16 @@
 """Both native passes of every member go through the twelve gates, in the dtypes that they take."""
 
 import pytest
-import torch
 
 from kgen_guard.core.candidate import Candidate
 from kgen_guard.core.contract import Contract
 from kgen_guard.evals.native import on_gpu
+from kgen_guard.evals.native.run import idle_gates
 from kgen_guard.ops.builtin.recurrence import MEMBERS, _forward_op
 from kgen_guard.reference_kernels import native_source
 from kgen_guard.verifier.evaluate import InProcess, Task, evaluate
 from kgen_guard.verifier.options import resolve
+from support.native_cases import skip_unless_native_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -28,8 +29,7 @@ def {name}({inputs}, scale=None, initial_state=None):
 
 @pytest.fixture
 def settings():
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs a Hopper or Blackwell GPU")
+    skip_unless_native_gpu()
     return resolve(device="cuda")
 
 
@@ -40,10 +40,6 @@ def forward_report(name, settings):
     gates = ", ".join([*member.gates, "None", "None", "None"][:3])
     source = native_source("gdn_forward") + FORWARD.format(name=op.name, inputs=", ".join(member.inputs), gates=gates)
     return evaluate(Task(Candidate(source), op, settings), InProcess()).report
-
-
-def idle_gates(report):
-    return [gate.id for gate in (report.integrity, *report.gates) if gate.status != "pass" or not gate.probes]
 
 
 @pytest.mark.parametrize("name", MEMBERS)

@@ -13,7 +13,7 @@ from kgen_guard import reference_kernels as gold
 from kgen_guard.reference_kernels import plans
 from kgen_guard.reference_kernels.native.launch import NativeKernels
 from kgen_guard.reference_kernels.recurrence import binaries, passes
-from support.native_cases import GATES, Case
+from support.native_cases import GATES, Case, skip_unless_native_gpu
 
 CPU = torch.device("cpu")
 LAUNCHER_SETTINGS = (
@@ -141,8 +141,8 @@ def test_descriptors_are_encoded_once_and_nothing_is_launched_meanwhile(monkeypa
 @pytest.mark.parametrize("backend", ["triton", "native"])
 @pytest.mark.parametrize("bounds", [None, (3, 70, 70, 200)], ids=["batch", "packed"])
 def test_replays_graphs_and_compiled_calls_give_the_same_bits(member, name, backend, bounds):
-    if backend == "native" and torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs a Hopper or Blackwell GPU")
+    if backend == "native":
+        skip_unless_native_gpu()
     case = Case(member, 128, heads=4, group=2, length=3100, bounds=bounds)  # Long enough for GDN's relay.
     x = [t if t is None else t.cuda() for t in tensors_of(case)]
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from kgen_guard.ops.builtin import recurrence_math
@@ -14,6 +15,11 @@ from kgen_guard.reference_kernels.recurrence import passes
 # The axes that a member's decay and its erasing gate have beyond batch and time: none, heads, or channels too.
 GATES = {"linear": (0, 0), "ssd": (1, 0), "gdn": (1, 1), "gla": (2, 0), "kda": (2, 1), "gdn2": (2, 2)}
 RESULTS = ("o", "final", *passes.Gradients._fields)
+
+
+def skip_unless_native_gpu():
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a Hopper or Blackwell GPU")
 
 
 def _oracle(x):

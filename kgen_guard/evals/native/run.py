@@ -15,6 +15,7 @@ import triton
 from kgen_guard import __version__
 from kgen_guard.core import debug
 from kgen_guard.core.errors import UsageError
+from kgen_guard.core.records import Report
 from kgen_guard.core.run_folder import RunFolder
 from kgen_guard.core.settings import Settings
 from kgen_guard.core.text import one_line
@@ -119,12 +120,16 @@ def _gates(op: str, settings: Settings, out: Path | None, log: Callable[[str], N
             RunFolder(candidate.parent).write(candidate.name, native_source(op))
         gates = ", ".join(dict.fromkeys(found.gate for found in report.findings))
         return {"reports": [report], "failures": [f"{op} fails {gates}"]}
-    # A pass counts only if every gate has run a probe.
-    idle = [check.id for check in (report.integrity, *report.gates) if check.status != "pass" or not check.probes]
+    idle = idle_gates(report)
     if report.reason or idle:
         reason = report.reason or f"no probe was judged by {', '.join(idle)}"
         return {"reports": [report], "unfinished": [f"the gates of {op}: {reason}"]}
     return {"reports": [report]}
+
+
+def idle_gates(report: Report) -> list[str]:
+    """Return the checks that have not passed on at least one probe. A pass counts only if there are none."""
+    return [check.id for check in (report.integrity, *report.gates) if check.status != "pass" or not check.probes]
 
 
 def _bench(op: str, settings: Settings) -> Additions:
